@@ -1,0 +1,1 @@
+"""The asyncio service: discovery, traces, periodic tasks and the socket."""

@@ -1,0 +1,1 @@
+"""Chunks on disk: writing, reading and retention."""

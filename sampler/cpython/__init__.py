@@ -1,0 +1,1 @@
+"""Reading a CPython interpreter from outside."""

@@ -1,0 +1,31 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support import VERSIONS, Targets, find_python
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("quick")
+
+
+def pytest_terminal_summary(terminalreporter):
+    if missing := [version for version in VERSIONS if not find_python(version)]:
+        terminalreporter.write_line(
+            f"not tested: CPython {', '.join(missing)}; `make pythons` installs them", yellow=True
+        )
+
+
+@pytest.fixture
+def python(request):
+    """The interpreter that `support.on_versions` asks for."""
+    if path := find_python(request.param):
+        return path
+    return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"CPython {request.param} is missing")
+
+
+@pytest.fixture
+def targets():
+    with Targets() as started:
+        yield started
