@@ -1,0 +1,3 @@
+from stackreel.cli import main
+
+main()
