@@ -10,7 +10,6 @@ from stackreel.sampler.cpython.fields import Fields
 Version = tuple[int, int]
 Overrides = tuple[tuple[str, int], ...]
 
-DEBUG_OFFSETS_COOKIE = b"xdebugpy"
 DEBUG_OFFSETS_SIZE = 2048  # more than any version has
 
 # A patch release may move what it does not publish. Such fields move with this published neighbour.
@@ -63,12 +62,13 @@ def layout_of(version: Version, free_threaded: bool, overrides: Overrides = ()) 
     return Layout(version, free_threaded, overrides)
 
 
-def published_layout(debug_offsets: bytes) -> Layout:
+def published_layout(version: Version, debug_offsets: bytes) -> Layout:
     """The layout of a 3.13+ build, given the _Py_DebugOffsets with which its _PyRuntime begins."""
-    if not debug_offsets.startswith(DEBUG_OFFSETS_COOKIE):
-        raise UnknownLayout("it does not publish its offsets")
+    # The cookie in the first word is left out: it is only written when the interpreter starts.
     words = memoryview(debug_offsets).cast("Q")
-    version, free_threaded = (words[1] >> 24 & 0xFF, words[1] >> 16 & 0xFF), bool(words[2])
+    if divmod(words[1] >> 16, 256) != version:
+        raise UnknownLayout("it does not publish its offsets")
+    free_threaded = bool(words[2])
     table = _table(version, free_threaded)
     expected = table["fields"]
     published = {name: sum(words[at // 8] for at in places) for name, places in table["published"].items()}
