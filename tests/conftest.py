@@ -1,8 +1,6 @@
-import os
-
 import pytest
 from hypothesis import HealthCheck, settings
-from support import VERSIONS, Targets, find_python
+from support import VERSIONS, Targets, find_python, require
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
@@ -20,9 +18,7 @@ def pytest_terminal_summary(terminalreporter):
 @pytest.fixture
 def python(request):
     """The interpreter that `support.on_versions` asks for."""
-    if path := find_python(request.param):
-        return path
-    return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"CPython {request.param} is missing")
+    return require(find_python(request.param), f"CPython {request.param}")
 
 
 @pytest.fixture

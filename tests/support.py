@@ -40,6 +40,11 @@ def find_python(version):
     return None
 
 
+def require(found, what):
+    """Returns `found`. Without it the test is skipped, or fails in CI, where everything is installed."""
+    return found or (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is missing")
+
+
 def wait_until(condition, seconds=20):
     """Returns the first true value of `condition()`."""
     deadline = time.monotonic() + seconds
