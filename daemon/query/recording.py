@@ -1,0 +1,268 @@
+"""What every query reads: the selected part of some files or of the store, decoded as it is needed.
+
+profile.py, series.py and timeline.py are the usual ways in. Each pass reads chunk after chunk, so a
+query's memory is what it keeps.
+"""
+
+import copy
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from stackreel.config.errors import StackreelError
+from stackreel.daemon.query.batches import Batch
+from stackreel.daemon.query.coverage import DAMAGE, Coverage
+from stackreel.daemon.query.selection import Selection
+from stackreel.daemon.query.states import WAITS, is_idle
+from stackreel.daemon.store import sources
+from stackreel.daemon.store.chunks import (
+    MALFORMED,
+    PART_SIZE,
+    Chunk,
+    Memo,
+    Process,
+    Thread,
+    decode,
+    read_chunks,
+)
+from stackreel.daemon.store.reading import read_payloads
+from stackreel.daemon.store.sources import Source
+from stackreel.daemon.store.stacks import Stacks
+from stackreel.daemon.store.summaries import SUMMARY_VERSION, StoredTotals, SummaryKind
+from stackreel.sampler.records import Activity, Exit, Gap, Kind, State
+
+T = TypeVar("T")
+Progress = Callable[[int, int], None]  # bytes read in this pass, and in all
+
+
+class Record(NamedTuple, Generic[T]):
+    """Add `chunk.offset` to its times, and look its numbers up in `chunk`."""
+
+    fields: T
+    process: Process
+    chunk: Chunk
+    key: int
+    block: int
+
+    def thread(self, tid: int) -> Thread:
+        return self.chunk.thread(self.key, tid, self.block)
+
+
+class Recording:
+    def __init__(
+        self, paths: Sequence[str | Source], selection: Selection, progress: Progress | None = None
+    ) -> None:
+        """Each path is a .reel file, or one owner's folder in the store."""
+        self.paths = paths
+        self.selection = selection
+        self.stacks = Stacks()
+        self.use_summaries = True
+        self._progress = progress or (lambda done, total: None)
+        self._coverage: Coverage | None = None
+        # Chunks that later passes need not read again, up to PART_SIZE in all.
+        self._kept: dict[str, list[Chunk]] = {}
+        self._idle: Memo[tuple[int, State], bool] = Memo(
+            lambda key: is_idle(self.stacks.frames(key[0]), key[1])
+        )
+
+    def within(self, **changes: Any) -> "Recording":
+        """The same files and stack numbers, with some fields of the selection replaced."""
+        other = copy.copy(self)
+        other.selection = self.selection._replace(**changes)
+        other._coverage = None
+        return other
+
+    def over(self, paths: Sequence[str | Source]) -> "Recording":
+        """The same selection and stack numbers in other files."""
+        other = self.within()
+        other.paths = paths
+        return other
+
+    def tell_idle(self, stack: int, state: State) -> State:
+        """The state, with the activity IDLE if the stack shows a wait for work."""
+        if state.activity in WAITS and self._idle[stack, state]:
+            return state._replace(activity=Activity.IDLE)
+        return state
+
+    def selects(self, process: Process) -> bool:
+        return self.selection.has_process(process.pid, process.service)
+
+    def batches(self) -> Iterator[Batch]:
+        """The selected processes and threads, cut to the range; in order of time for each process."""
+        for _, batches in self.scan(summaries=False):
+            yield from batches
+
+    def records(self, kind: str, shape: type[T]) -> Iterator[Record[T]]:
+        """Records whose first field names a selected process, from every chunk that overlaps the range."""
+        for chunk in self.chunks(summaries=False):
+            yield from self.records_in(chunk, kind, shape)
+
+    def records_in(self, chunk: Chunk, kind: str, shape: type[T]) -> Iterator[Record[T]]:
+        for entry in chunk.entries:
+            if entry.kind == kind and entry.key is not None and self.selects(chunk.process[entry.key]):
+                try:
+                    fields = decode(entry.fields, shape)
+                except MALFORMED:
+                    chunk.damage.append((entry.written, entry.written))
+                else:
+                    yield Record(fields, chunk.process[entry.key], chunk, entry.key, entry.block)
+
+    def coverage(self) -> Coverage:
+        """Costs nothing once a scan has run to its end."""
+        if self._coverage is None:
+            for _, batches in self.scan(summaries=True):
+                for _ in batches:
+                    pass
+        assert self._coverage
+        return self._coverage
+
+    def scan(self, summaries: bool) -> Iterator[tuple[Chunk, Iterator[Batch]]]:
+        """Each chunk with its batches, which must be used up. A summary is a chunk without any."""
+        coverage = Coverage()
+        for chunk in self.chunks(summaries):
+            yield chunk, self._batches_in(chunk, coverage)
+            self._note_absences(chunk, coverage)
+        self._coverage = coverage
+
+    def _batches_in(self, chunk: Chunk, coverage: Coverage) -> Iterator[Batch]:
+        since, until = self.selection.span
+        selected = Memo[int, bool](lambda key: self.selects(chunk.process[key]))
+        for entry in chunk.entries:
+            # Samples are written after they were taken.
+            if entry.kind != Kind.SAMPLES or entry.key is None or entry.written < since - 1_000_000:
+                continue
+            if not selected[entry.key]:
+                coverage.others.add(chunk.process[entry.key].service)
+                continue
+            try:
+                batch = Batch.decode(chunk, entry).clip(since, until)
+            except MALFORMED:
+                chunk.damage.append((entry.written, entry.written))
+                continue
+            if batch and batch.start < batch.end:
+                samples = batch.samples
+                coverage.add(
+                    batch.process, batch.start, batch.end, samples.ticks * samples.interval, samples.ticks
+                )
+                if self.selection.thread:
+                    batch = self._only_selected_threads(batch)
+                    coverage.has_thread |= bool(batch.samples.threads)
+                yield batch
+
+    def _only_selected_threads(self, batch: Batch) -> Batch:
+        has_thread = self.selection.has_thread
+        threads = [
+            each for each in batch.samples.threads if has_thread(each.tid, batch.thread(each.tid).name)
+        ]
+        samples = batch.samples._replace(threads=threads, cpu=sum(each.cpu for each in threads))
+        return batch._replace(samples=samples)
+
+    def _note_absences(self, chunk: Chunk, coverage: Coverage) -> None:
+        overlaps, offset = self.selection.overlaps, chunk.offset
+        if "summary" in chunk.header:
+            for record in self.records_in(chunk, SummaryKind.PRESENCE, tuple[int, int, int, int, int]):
+                coverage.add(record.process, *record.fields[1:])
+            if self.selection.thread and not coverage.has_thread:
+                coverage.has_thread = any(
+                    self.selection.has_thread(*thread[:2])
+                    for totals in self.records_in(chunk, SummaryKind.THREAD_TOTALS, StoredTotals)
+                    for thread in totals.fields[2]
+                )
+            coverage.others.update(each.service for each in chunk.process.values() if not self.selects(each))
+        for ended in self.records_in(chunk, Kind.EXIT, Exit):
+            if ended.process in coverage.processes and ended.fields.time + offset <= self.selection.span[1]:
+                coverage.processes[ended.process].exited = True
+        for entry in chunk.entries:
+            if entry.kind == Kind.GAP:
+                process = None if entry.key is None else chunk.process[entry.key]
+                try:
+                    _, start, end, reason = decode(entry.fields, Gap)
+                except MALFORMED:
+                    start, end, reason = entry.written - offset, entry.written - offset, DAMAGE
+                if overlaps(start + offset, end + offset) and (not process or self.selects(process)):
+                    coverage.gaps.add((start + offset, end + offset, reason, process))
+        coverage.gaps.update(
+            (start, end, DAMAGE, None) for start, end in chunk.damage if overlaps(start, end)
+        )
+
+    def chunks(self, summaries: bool) -> Iterator[Chunk]:
+        planned = list(self.plan(summaries))
+        sizes = [source.size for source in planned]
+        done, total = 0, sum(sizes)
+        for source, size in zip(planned, sizes, strict=True):
+            yield from self._read(source, lambda read: self._progress(min(total, done + read), total))  # noqa: B023
+            done += size
+
+    def plan(self, summaries: bool) -> Iterable[Source]:
+        for path in self.paths:
+            if isinstance(path, Source):
+                yield path
+            elif os.path.isdir(path):
+                yield from sources.plan_folder(path, *self.selection.span, summaries and self.use_summaries)
+            else:
+                yield Source(path)
+
+    def _read(self, source: Source, report: Callable[[int], None]) -> Iterator[Chunk]:
+        if source.is_summary:
+            report(0)
+            if summary := self.read_summary(source):
+                yield summary
+                return
+            chunks = list(source.chunks)
+            for narrower in sources.plan(chunks, *self.selection.span, widest=len(chunks) - 1):
+                yield from self._read(narrower, lambda read: report(0))
+        elif source.path in self._kept:
+            yield from self._kept[source.path]
+        else:
+            room = PART_SIZE // 2 - sum(chunk.size for kept in self._kept.values() for chunk in kept)
+            found: list[Chunk] = []
+            for chunk in self._read_file(source, report):
+                room -= chunk.size
+                found = [*found, chunk] if room > 0 else []
+                yield chunk
+            if room > 0:
+                self._kept[source.path] = found
+
+    def read_summary(self, source: Source) -> Chunk | None:
+        """None if it is gone, damaged, of another version, or too coarse for the selection."""
+        found = list(self._read_file(source, lambda read: None))
+        if len(found) != 1:
+            return None
+        summary = found[0]
+        whole = not summary.damage and any(entry.kind == SummaryKind.END for entry in summary.entries[-1:])
+        has_threads = not self.selection.thread or summary.header.get("all_threads", False)
+        return summary if whole and has_threads and summary.header.get("summary") == SUMMARY_VERSION else None
+
+    def _read_file(self, source: Source, report: Callable[[int], None]) -> Iterator[Chunk]:
+        def payloads() -> Iterator[bytes | None]:
+            with source.open() as file:
+                damaged = False
+                for payload, read in read_payloads(file):
+                    report(read)
+                    if damaged and payload:
+                        yield None
+                    if not (damaged := payload is None):
+                        yield payload
+                # The last block of an open chunk may be on its way.
+                if damaged and not source.is_growing:
+                    yield None
+
+        any_found = False
+        try:
+            for chunk in read_chunks(
+                payloads(), self.stacks, source.path if not source.chunks else "a chunk"
+            ):
+                any_found = True
+                yield chunk
+        except FileNotFoundError:
+            return  # retention took it
+        if any_found or source.is_summary or source.is_growing:
+            return
+        if not source.chunks:
+            raise StackreelError(
+                f"{source.path} is not a Stackreel recording, or is damaged throughout; "
+                "`stackreel record` and `stackreel export --format reel` make one"
+            )
+        lost = Chunk(self.stacks, 0)
+        lost.damage.append((source.chunks[0].start, source.chunks[0].end or 0))
+        yield lost

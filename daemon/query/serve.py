@@ -1,0 +1,88 @@
+"""The worker's process. It parses what targets and agents wrote, so it first gives up every privilege."""
+
+import ctypes
+import gc
+import os
+import resource
+import signal
+import sys
+import time
+from typing import Any
+
+import msgpack
+
+from stackreel.config.errors import StackreelError
+from stackreel.daemon.query import table
+from stackreel.daemon.query.selection import Selection
+from stackreel.daemon.query.wire import ANSWER, ERROR, HEADER, PROGRESS, SUMMARIZE
+
+MAX_MEMORY = 2 << 30
+MAX_ANSWER = 256 << 20  # it passes through the daemon's memory
+_PROGRESS_EVERY = 0.2
+_PR_SET_PDEATHSIG, _PR_SET_NO_NEW_PRIVS = 1, 38
+_CAPABILITY_VERSION_3 = 0x20080522
+
+
+def drop_privileges() -> None:
+    """Keeps the user id, which owns the store. Emptying the permitted set empties the ambient one too."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    header, no_capabilities = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0), (ctypes.c_uint32 * 6)()
+    if libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) or libc.capset(header, no_capabilities):
+        raise StackreelError(f"a query cannot drop its privileges: {os.strerror(ctypes.get_errno())}")
+    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    os.nice(19)
+    _, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    limit = MAX_MEMORY if hard == resource.RLIM_INFINITY else min(hard, MAX_MEMORY)
+    resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+
+
+def _send(kind: bytes, first: int, second: int = 0, body: bytes = b"") -> None:
+    sys.stdout.buffer.write(HEADER.pack(kind, first, second))
+    sys.stdout.buffer.write(body)
+    sys.stdout.buffer.flush()
+
+
+def _answer(request: list[Any]) -> Any:
+    if request[0] == SUMMARIZE:
+        summarize = table.load("query.summarize:summarize_folder")
+        drop_privileges()
+        return summarize(request[1])
+    _, name, paths, selection, options = request
+    table.find_query(name)  # imported while files that only root may read are still in reach
+    drop_privileges()
+    due = time.monotonic() + _PROGRESS_EVERY
+
+    def progress(done: int, total: int) -> None:
+        nonlocal due
+        if (now := time.monotonic()) >= due:
+            due = now + _PROGRESS_EVERY
+            _send(PROGRESS, done, total)
+
+    return table.execute(name, paths, Selection.from_wire(selection), options, progress)
+
+
+def main() -> None:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    gc.set_threshold(200_000)  # queries make many tuples and few cycles
+    try:
+        kind, body = ANSWER, msgpack.packb(_answer(msgpack.unpackb(sys.stdin.buffer.read())))
+        if len(body) > MAX_ANSWER:
+            raise StackreelError(
+                f"the answer is over {MAX_ANSWER >> 20} MiB; select less time or one service"
+            )
+    except StackreelError as error:
+        kind, body = ERROR, str(error).encode(errors="replace")
+    except MemoryError:
+        kind, body = (
+            ERROR,
+            b"the query needs over %d GiB; select less time or one service" % (MAX_MEMORY >> 30),
+        )
+    except OSError as error:
+        kind, body = ERROR, f"the store cannot be used: {error.strerror}; see `stackreel status`".encode()
+    _send(kind, len(body), body=body)
+    os._exit(0)  # freeing a large profile object by object takes longer than some queries
+
+
+if __name__ == "__main__":
+    main()
