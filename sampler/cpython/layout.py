@@ -56,20 +56,22 @@ class Layout(Fields):
         self.caches = bytes(caches)
 
 
-@functools.cache
+_shared = functools.lru_cache(64)(Layout)
+
+
 def layout_of(version: Version, free_threaded: bool, overrides: Overrides = ()) -> Layout:
     """One Layout for all processes of a build."""
-    return Layout(version, free_threaded, overrides)
+    return _shared(version, free_threaded, overrides)
 
 
 def published_layout(version: Version, debug_offsets: bytes) -> Layout:
     """The layout of a 3.13+ build, given the _Py_DebugOffsets with which its _PyRuntime begins."""
     # The cookie in the first word is left out: it is only written when the interpreter starts.
     words = memoryview(debug_offsets).cast("Q")
-    if divmod(words[1] >> 16, 256) != version:
-        raise UnknownLayout("it does not publish its offsets")
     free_threaded = bool(words[2])
     table = _table(version, free_threaded)
+    if divmod(words[1] >> 16, 256) != version:
+        raise UnknownLayout("it does not publish its offsets")
     expected = table["fields"]
     published = {name: sum(words[at // 8] for at in places) for name, places in table["published"].items()}
     moved = {name: value for name, value in published.items() if value != expected[name]}
