@@ -1,10 +1,40 @@
 """Reading another process's memory."""
 
+import ctypes
+import functools
+import itertools
+import mmap
 import os
 import sys
+from collections.abc import Callable, Sequence
 
 # No structure of an interpreter is this large; a longer read comes from a garbage length.
 MAX_READ = 4 << 20
+_MAX_RANGES = 1024  # the kernel's limit for one call
+_ADDRESS_LIMIT = 1 << 63
+
+Range = tuple[int, int]  # address, size
+
+# Every vectored read lands here, so one thread alone may make them. One buffer stays in the CPU's
+# cache, and only the pages that were touched take memory.
+LANDING = mmap.mmap(-1, MAX_READ, flags=mmap.MAP_PRIVATE)
+_LANDING_VECTOR = (ctypes.c_uint64 * 2)(ctypes.addressof(ctypes.c_char.from_buffer(LANDING)), MAX_READ)
+# PyDLL keeps our own GIL across the call, which is cheaper than letting go of it.
+_process_vm_readv = ctypes.PyDLL(None).process_vm_readv
+
+
+def vectored_read(pid: int, ranges: Sequence[Range]) -> Callable[[], int]:
+    """Prepares one system call that copies the ranges, in a row, to the start of LANDING.
+
+    The call returns how many bytes it copied, or -1: it stops at the first range that is not mapped.
+    """
+    remote = _vector_type(len(ranges))(*itertools.chain.from_iterable(ranges))
+    return functools.partial(_process_vm_readv, pid, _LANDING_VECTOR, 1, remote, len(ranges), 0)
+
+
+@functools.cache
+def _vector_type(count: int) -> "type[ctypes.Array[ctypes.c_uint64]]":
+    return ctypes.c_uint64 * (2 * count)
 
 
 class Unreadable(Exception):
@@ -38,6 +68,36 @@ class Memory:
 
     def integer(self, address: int, size: int = 4) -> int:
         return int.from_bytes(self.read(address, size), sys.byteorder, signed=True)
+
+    def gather(self, ranges: Sequence[Range]) -> list[bytes | None]:
+        """Many ranges in few system calls, with None for each that cannot be read."""
+        found: list[bytes | None] = []
+        while len(found) < len(ranges):
+            batch, total = [], 0
+            for address, size in ranges[len(found) : len(found) + _MAX_RANGES]:
+                total += size
+                if size < 0 or total > MAX_READ or not 0 <= address < _ADDRESS_LIMIT:
+                    break
+                batch.append((address, size))
+            copied = vectored_read(self.pid, batch)() if batch else -1
+            at = 0
+            for _, size in batch:
+                if at + size > copied:
+                    found.append(None)
+                    break
+                found.append(LANDING[at : at + size])
+                at += size
+            if not batch:
+                found.append(None)
+        # A vectored read goes by pid, which may have come to mean another program.
+        return found if not ranges or self.is_alive() else [None] * len(ranges)
+
+    def is_alive(self) -> bool:
+        """Whether the address space still exists: only then does reading the null page fail."""
+        try:
+            return bool(os.pread(self.fd, 1, 0))
+        except OSError:
+            return True
 
     def close(self) -> None:
         os.close(self.fd)
