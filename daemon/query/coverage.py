@@ -19,13 +19,13 @@ class Presence:
     last: int = 0
     sampled: int = 0  # microseconds in slots that had their tick
     ticks: int = 0
-    exited: bool = False
 
 
 @dataclass
 class Coverage:
     processes: dict[Process, Presence] = field(default_factory=dict)
     gaps: set[tuple[int, int, str, Process | None]] = field(default_factory=set)
+    exits: set[Process] = field(default_factory=set)
     others: set[str] = field(default_factory=set)  # services that were there and not selected
     has_thread: bool = False  # some thread fits the selection's
 
@@ -44,15 +44,17 @@ class Coverage:
         gaps = [(max(start, since), min(end, until), reason) for start, end, reason, _ in self.gaps]
         # A pid that is enrolled again, as after a restart of the daemon, was there in between.
         expected = 0
-        ends: dict[tuple[int, str], Presence] = {}
+        latest: dict[tuple[int, str], Process] = {}
         for process, presence in sorted(self.processes.items(), key=lambda item: item[1].first):
             expected += presence.last - presence.first
-            before = ends.get((process.pid, process.service))
-            if before and presence.first > before.last and (not before.exited or self._in_gap(before.last)):
-                expected += presence.first - before.last
-                if presence.first - before.last > SECOND and not self._in_gap(before.last):
-                    gaps.append((before.last, presence.first, NOT_SAMPLED))
-            ends[process.pid, process.service] = presence
+            before = latest.get((process.pid, process.service))
+            if before and (end := self.processes[before].last) < presence.first:
+                explained = self._in_gap(end)
+                if explained or before not in self.exits:
+                    expected += presence.first - end
+                    if not explained and presence.first - end > SECOND:
+                        gaps.append((end, presence.first, NOT_SAMPLED))
+            latest[process.pid, process.service] = process
         sampled = sum(each.sampled for each in present)
         merged = _merge(gaps)
         return {
@@ -62,7 +64,7 @@ class Coverage:
             "last": last,
             "services": sorted({process.service for process in self.processes})[:MAX_LISTED],
             "processes": len({process.pid for process in self.processes}),
-            "exited": sum(presence.exited for presence in ends.values()),
+            "exited": len(self.exits.intersection(latest.values())),
             "share": min(1.0, sampled / max(1, expected)),
             "interval": sampled // max(1, sum(each.ticks for each in present)),
             "damaged": any(gap["reason"] == DAMAGE for gap in merged),

@@ -170,8 +170,8 @@ class Recording:
                 )
             coverage.others.update(each.service for each in chunk.process.values() if not self.selects(each))
         for ended in self.records_in(chunk, Kind.EXIT, Exit):
-            if ended.process in coverage.processes and ended.fields.time + offset <= self.selection.span[1]:
-                coverage.processes[ended.process].exited = True
+            if ended.fields.time + offset <= self.selection.span[1]:
+                coverage.exits.add(ended.process)
         for entry in chunk.entries:
             if entry.kind == Kind.GAP:
                 process = None if entry.key is None else chunk.process[entry.key]
@@ -253,6 +253,8 @@ class Recording:
                 payloads(), self.stacks, source.path if not source.chunks else "a chunk"
             ):
                 any_found = True
+                if "summary" in chunk.header and not source.is_summary:
+                    raise StackreelError(f"{source.path} is a summary; name the .reel file beside it")
                 yield chunk
         except FileNotFoundError:
             return  # retention took it

@@ -1,5 +1,6 @@
 """The queries by name, and the one way to run them. A module is imported only when it is needed."""
 
+import functools
 import importlib
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +17,16 @@ from stackreel.daemon.query.selection import Selection
 # keyword arguments, and returns a dictionary of plain data.
 QUERIES = {
     "folded": "query.profile:folded",
+    "reel": "query.excerpt:reel",
+    "top": "query.top:top",
+    "dump": "query.dump:dump",
     "series": "query.series:series",
+    "flame": "query.flame:flame",
+    "diff_side": "query.diff:diff_side",
+    "lanes": "query.lanes:lanes",
+    "pprof": "export.pprof:pprof",
+    "speedscope": "export.speedscope:speedscope",
+    "perfetto": "export.perfetto:perfetto",
 }
 
 # Functions from a Recording to its Marks, for the time series. They run whenever a chunk closes.
@@ -24,9 +34,14 @@ MARKERS: list[str] = []
 
 # For `export --format reel`: a kind of record, and the function that copies its selected part. See
 # query/excerpt.py. A kind that is not here is left out.
-COPIERS: dict[str, str] = {}
+COPIERS: dict[str, str] = {
+    "gap": "query.excerpt:copy_gap",
+    "exit": "query.excerpt:copy_exit",
+    "suspensions": "query.excerpt:copy_suspensions",
+}
 
 
+@functools.cache
 def load(name: str) -> Callable[..., Any]:
     module, _, attribute = name.partition(":")
     function: Callable[..., Any] = getattr(importlib.import_module(f"stackreel.daemon.{module}"), attribute)

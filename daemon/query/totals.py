@@ -47,6 +47,16 @@ class Totals:
         for stack, state, weight in rows:
             weights[stack, state] += weight
 
+    def coarse(self) -> "Totals":
+        totals = Totals(detailed=False)
+        plain = Memo(totals.plain)
+        for process, sums in self.processes.items():
+            totals.processes[process].cpu = sums.cpu
+            for thread, own in sums.threads.items():
+                rows = ((stack, plain[state], weight) for (stack, state), weight in own.weights.items())
+                totals.add(process, thread, own.cpu, rows)
+        return totals
+
     def plain(self, state: State) -> State:
         """Without what only tells one moment from another, such as the number in `Task-12`."""
         return state._replace(turned=False, task=_NUMBERS.sub("*", state.task) if self.detailed else "")

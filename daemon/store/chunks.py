@@ -156,10 +156,7 @@ class Chunk:
             key, threads = decode(entry.fields, records.Threads)
             for tid, name, python in threads:
                 history = self._threads.setdefault((key, tid), [])
-                if history and not history[-1][1].name:
-                    since = history.pop()[0]
-                else:
-                    since = entry.block
+                since = history.pop()[0] if history and not history[-1][1].name else entry.block
                 history.append((since, Thread(self.process[key], tid, name, python)))
         else:
             self.entries.append(entry)

@@ -8,11 +8,16 @@ from typing import NoReturn
 
 import click
 
-from stackreel.config.errors import StackreelError
+from stackreel.config.errors import StackreelError, explain, printable
 
 # Name -> "module:attribute" of its click command in this package, in the order that --help lists them.
 COMMANDS: dict[str, str] = {
     # Answers
+    "top": "top:top",
+    "dump": "dump:dump",
+    "export": "export:export",
+    "flame": "flame:flame",
+    "diff": "diff:diff",
     # Recording
     # The daemon
 }
@@ -59,10 +64,9 @@ def main() -> NoReturn:
     except StackreelError as error:
         _fail(str(error))
     except OSError as error:
-        _fail(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error))
+        _fail(explain(error))
     sys.exit(status if isinstance(status, int) else 0)
 
 
 def _fail(message: str) -> NoReturn:
-    # A message can quote names from a target, which must not reach the terminal as escapes.
-    sys.exit("stackreel: " + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in message))
+    sys.exit(f"stackreel: {printable(message)}")

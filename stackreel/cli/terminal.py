@@ -9,15 +9,24 @@ from typing import Any
 
 import click
 
+from stackreel.config.errors import printable
 from stackreel.daemon.query.places import short_path
 from stackreel.daemon.query.selection import SECOND
 
+clean = printable
+
 _GAPS_SHOWN = 3
-
-
-def clean(text: str) -> str:
-    """With control characters, line ends and changes of writing direction spelled as escapes."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+_DOING = {
+    "python": "running",
+    "native": "running native code",
+    "gc": "collecting garbage",
+    "runnable": "waiting for a CPU",
+    "gil": "waiting for the GIL",
+    "lock": "waiting on a lock",
+    "io": "in I/O",
+    "sleep": "asleep",
+    "skipped": "not visited",
+}
 
 
 def print_lines(lines: Iterable[str]) -> None:
@@ -97,6 +106,10 @@ def count(number: int, noun: str) -> str:
 
 def location(file: str, line: int = 0) -> str:
     return short_path(file) + (f":{line}" if line else "")
+
+
+def doing(activity: str, call: str = "") -> str:
+    return _DOING.get(activity, activity) + (f" ({call})" if call and call != "futex" else "")
 
 
 def culprit(place: Mapping[str, Any]) -> str:
