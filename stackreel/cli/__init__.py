@@ -18,8 +18,15 @@ COMMANDS: dict[str, str] = {
     "export": "export:export",
     "flame": "flame:flame",
     "diff": "diff:diff",
+    "web": "web:web",
     # Recording
+    "record": "record:record",
+    "trace": "trace:trace",
     # The daemon
+    "ps": "status:ps",
+    "status": "status:status",
+    "daemon": "daemon:daemon",
+    "config": "config:config",
 }
 
 socket_option = click.option(

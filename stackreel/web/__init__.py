@@ -1,0 +1,1 @@
+"""Pages for a browser: the file that `flame` writes, and the site that `web` serves."""
