@@ -4,9 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from stackreel.config.units import Duration, Share, Size
-
-MAX_RATE = 10_000
+from stackreel.config.units import MAX_RATE, Duration, Share, Size
 
 Rate = Annotated[float, Meta(ge=1, le=MAX_RATE)]
 Count = Annotated[int, Meta(ge=0, le=1_000_000)]
@@ -55,13 +53,14 @@ class Target(Section, frozen=True, omit_defaults=True):
     service: Text | None = None
     command: Text | None = None
     pid: Annotated[int, Meta(ge=1)] | None = None
+    parent: Annotated[int, Meta(ge=1)] | None = None
     unit: Text | None = None
     cgroup: Text | None = None
     user: Text | int | None = None
 
     def __post_init__(self) -> None:
-        if all(value is None for value in (self.command, self.pid, self.unit, self.cgroup, self.user)):
-            raise ValueError("expected at least one of command, pid, unit, cgroup and user")
+        if not (self.command or self.pid or self.parent or self.unit or self.cgroup) and self.user is None:
+            raise ValueError("expected at least one of command, pid, parent, unit, cgroup and user")
 
 
 class Settings(Section, frozen=True, omit_defaults=True):

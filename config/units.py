@@ -3,6 +3,8 @@
 import re
 from typing import Self
 
+MAX_RATE = 10_000
+
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)\s*"
 _SECONDS = {
     name: seconds
@@ -29,6 +31,13 @@ _LARGEST_DURATION = 100 * 365 * 86400
 def _refuse(expected: str, value: object) -> ValueError:
     shown = f'"{value}"' if isinstance(value, str) else str(value).lower()
     return ValueError(f"expected {expected}, got {shown}")
+
+
+def parse_rate(value: object) -> float:
+    match = re.fullmatch(_NUMBER + "(k?)(?:hz)?", str(value).strip().lower())
+    if match and 1 <= (rate := float(match[1]) * (1000 if match[2] else 1)) <= MAX_RATE:
+        return rate
+    raise _refuse(f"ticks a second, from 1 to {MAX_RATE}", value)
 
 
 class Duration(float):

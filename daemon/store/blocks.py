@@ -23,7 +23,7 @@ _LENGTH_WIDTHS = {0xC4: 1, 0xC5: 2, 0xC6: 4}
 
 
 class StoreKind(StrEnum):
-    CLOCK = "clock"
+    CLOCK = "clock"  # [kind, monotonic, wall, the number that identifies the chunk]
     CHUNK = "chunk"  # [kind, {"format": FORMAT, "host": name}]; resets all definitions and process keys
 
 
@@ -59,15 +59,16 @@ def pack_header(host: str) -> bytes:
     return pack_record(StoreKind.CHUNK, {"format": FORMAT, "host": host})
 
 
-def pack_block(clock: Clock, records: bytes) -> bytes:
-    payload = pack_record(StoreKind.CLOCK, *clock) + records
+def pack_block(clock: Clock, records: bytes, chunk: int = 0) -> bytes:
+    """`chunk` tells a chunk's blocks from its neighbour's, even if the header between them is lost."""
+    payload = pack_record(StoreKind.CLOCK, *clock, chunk) + records
     return msgpack.packb(("reel", zlib.crc32(payload), payload))
 
 
 def clock_of(payload: bytes) -> Clock:
     unpacker = msgpack.Unpacker()
-    unpacker.feed(payload[:32])
-    return Clock(*unpacker.unpack()[1:])
+    unpacker.feed(payload[:64])
+    return Clock(*unpacker.unpack()[1:3])
 
 
 def split_blocks(data: bytes) -> Iterator[Span]:

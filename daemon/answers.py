@@ -1,0 +1,74 @@
+"""The shapes of the answers of `status`, `ps` and the trace methods. Times are microseconds since 1970."""
+
+from typing import TypedDict
+
+
+class ProcessInfo(TypedDict):
+    pid: int
+    service: str
+    program: str
+    python: str
+    owner: int
+    since: int
+    threads: int
+    cores: float | None  # lately; None in its first second
+    rate: float | None  # ticks a second that were taken lately
+    planned_rate: float
+    exact: bool
+    missed: int  # ticks, since it was enrolled
+    problem: str
+
+
+class Uncovered(TypedDict):
+    pid: int
+    program: str
+    problem: str  # the cause and the remedy
+
+
+class GapInfo(TypedDict):
+    start: int
+    end: int
+    reason: str
+
+
+class StoreInfo(TypedDict):
+    directory: str
+    size: int  # of the caller's part
+    max_size: int
+    max_age: float
+    problem: str
+
+
+class Status(TypedDict):
+    pid: int
+    sampler_pid: int | None
+    sampler_restarts: int
+    started: int
+    admin: bool
+    settings_file: str | None
+    settings_problem: str  # why the latest reload was refused
+    cores: float  # of the daemon and the sampler, lately
+    cpu_budget: float
+    memory: int  # bytes of PSS
+    rate: float  # in the settings
+    rate_reached: float | None
+    processes: int
+    services: int
+    missed: int
+    traces: int
+    store: StoreInfo
+    gaps: list[GapInfo]
+    uncovered: list[Uncovered]
+
+
+class TraceInfo(TypedDict):
+    name: str
+    uid: int
+    service: str
+    pids: list[int]
+    start: int
+    end: int
+    rate: float
+    exact: bool
+    running: bool
+    problems: list[str]
