@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from stackreel.daemon.query.selection import END_OF_TIME, SECOND
 from stackreel.daemon.store.chunks import Chunk, Entry, Process, Thread, decode
-from stackreel.sampler.records import CONTINUED, RUN_FIELDS, Samples, ThreadRuns
+from stackreel.sampler.records import CONTINUED, RUN_FIELDS, Activity, Samples, ThreadRuns
 
 _LONGEST = 7 * 86400 * SECOND
 
@@ -46,6 +46,9 @@ class Batch(NamedTuple):
 
     def thread(self, tid: int) -> Thread:
         return self.chunk.thread(self.samples.process, tid, self.block)
+
+    def has_activity(self, stored: ThreadRuns, activity: Activity) -> bool:
+        return not self.chunk.states_with[activity].isdisjoint(stored.runs[2::RUN_FIELDS])
 
     def slot_starts(self) -> Callable[[int], int]:
         """From a tick to the wall time at which its slot began."""

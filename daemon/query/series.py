@@ -83,7 +83,9 @@ def read_marks(recording: Recording) -> list[Mark]:
     for mark in _all_marks(recording):
         heap = longest[mark.process.service, mark.kind]
         (heapq.heappush if len(heap) < MAX_MARKS else heapq.heappushpop)(heap, (mark.end - mark.start, mark))
-    return sorted((mark for heap in longest.values() for _, mark in heap), key=lambda mark: mark.start)
+    return sorted(
+        (mark for heap in longest.values() for _, mark in heap), key=lambda mark: (mark.start, mark)
+    )
 
 
 def _all_marks(recording: Recording) -> Iterator[Mark]:

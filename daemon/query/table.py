@@ -20,6 +20,10 @@ QUERIES = {
     "reel": "query.excerpt:reel",
     "top": "query.top:top",
     "dump": "query.dump:dump",
+    "gc": "query.collector:gc",
+    "gil": "query.gil:gil",
+    "stalls": "query.stalls:stalls",
+    "slow": "query.slow:slow",
     "series": "query.series:series",
     "flame": "query.flame:flame",
     "diff_side": "query.diff:diff_side",
@@ -30,7 +34,10 @@ QUERIES = {
 }
 
 # Functions from a Recording to its Marks, for the time series. They run whenever a chunk closes.
-MARKERS: list[str] = []
+MARKERS: list[str] = [
+    "query.stalls:marks",
+    "query.collector:marks",
+]
 
 # For `export --format reel`: a kind of record, and the function that copies its selected part. See
 # query/excerpt.py. A kind that is not here is left out.

@@ -1,5 +1,6 @@
 """What each thread did, run after run, in wall time. Memory holds one run for each live thread."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ class Run(NamedTuple):
     weight: int  # microseconds that it stands for in a profile
     interval: int
     follows: bool  # the thread's previous run ends where this one starts, but for missed ticks
+    final: bool = False  # no run follows it: the thread ended, or the selection did, or there is a gap
 
 
 def read_runs(
@@ -34,41 +36,49 @@ def read_runs(
 
     Making runs is the costly part. `wanted` passes over a thread's second before that.
     """
-    unfinished: dict[Process, tuple[int, dict[int, Run]]] = {}
+    # For each process: where its last batch ended, and each thread's last run, or None if it was not wanted.
+    unfinished: dict[Process, tuple[int, dict[int, Run | None]]] = {}
     for chunk, batches in recording.scan(summaries=False):
-        resolved = Memo[tuple[int, int], tuple[int, State]](lambda key: _resolve(recording, chunk, *key))  # noqa: B023
+        resolved = Memo(functools.partial(_resolve, recording, chunk))
         absent = set(unfinished)
         for batch in batches:
             absent.discard(batch.process)
             end, before = unfinished.get(batch.process, (0, {}))
             adjoins = abs(batch.start - end) <= max(_SEAM, 2 * batch.samples.interval)
-            after: dict[int, Run] = {}
+            after: dict[int, Run | None] = {}
             slot_start = batch.slot_starts()
             for thread in batch.samples.threads:
-                if not thread.runs or (wanted and not wanted(batch, thread)):
+                if not thread.runs:
                     continue
+                if wanted and not wanted(batch, thread):
+                    after.setdefault(thread.tid)
+                    continue
+                follows = adjoins and not thread.first_tick and thread.tid in before
                 last = before.pop(thread.tid, None) or after.pop(thread.tid, None)
-                follows = bool(last) and adjoins and not thread.first_tick
                 runs = _make_runs(batch, thread, slot_start, resolved, follows)
                 if last and follows and runs[0].kept == CONTINUED and last.stack == runs[0].stack:
                     runs[0] = _join(last, runs[0])
                 elif last:
-                    yield last
+                    yield last if follows else last._replace(final=True)
                 after[thread.tid] = runs.pop()
                 yield from runs
             if batch.samples.ticks or not adjoins:
-                yield from before.values()
+                yield from _final(before)
                 before = after
             unfinished[batch.process] = batch.end, before
         for process in absent:
-            yield from unfinished.pop(process)[1].values()
-    for _, runs_left in unfinished.values():
-        yield from runs_left.values()
+            yield from _final(unfinished.pop(process)[1])
+    for _, left in unfinished.values():
+        yield from _final(left)
 
 
-def _resolve(recording: Recording, chunk: Chunk, stack: int, state: int) -> tuple[int, State]:
-    stack = chunk.stack[stack]
-    return stack, recording.tell_idle(stack, chunk.state[state])
+def _final(runs: dict[int, Run | None]) -> list[Run]:
+    return [run._replace(final=True) for run in runs.values() if run]
+
+
+def _resolve(recording: Recording, chunk: Chunk, numbers: tuple[int, int]) -> tuple[int, State]:
+    stack = chunk.stack[numbers[0]]
+    return stack, recording.tell_idle(stack, chunk.state[numbers[1]])
 
 
 def _make_runs(
@@ -87,7 +97,9 @@ def _make_runs(
         tick += ticks
         end = start + interval if ticks == 1 else slot_start(tick - 1) + interval
         weight = 0 if state.activity is skipped else ticks * interval
-        runs.append(make(Run, (thread, start, end, stack, state, kept, ticks, weight, interval, follows)))
+        runs.append(
+            make(Run, (thread, start, end, stack, state, kept, ticks, weight, interval, follows, False))
+        )
         follows = True
     for index, boost in zip(stored.boosts[::2], stored.boosts[1::2], strict=True):
         runs[index] = runs[index]._replace(weight=runs[index].weight + boost)
@@ -95,7 +107,7 @@ def _make_runs(
 
 
 def _join(first: Run, second: Run) -> Run:
-    thread, _, end, stack, _, _, ticks, weight, interval, _ = second
+    thread, _, end, stack, _, _, ticks, weight, interval, *_ = second
     ticks, weight, interval = first.ticks + ticks, first.weight + weight, max(first.interval, interval)
     return Run(
         thread, first.start, end, stack, first.state, first.kept, ticks, weight, interval, first.follows

@@ -96,6 +96,9 @@ class Chunk:
         self.process: Memo[int, Process] = Memo(lambda key: Process(0, DAMAGED.name, "", "", key))
         self.stack: Memo[int, int] = Memo(self._find_stack)  # a number in the query's Stacks
         self.state: Memo[int, State] = Memo(lambda _: _LOST_STATE)
+        self.states_with: Memo[Activity, set[int]] = Memo(
+            lambda activity: {number for number, state in self.state.items() if state.activity is activity}
+        )
         self.stack[0] = 0
         self._stacks = stacks
         self._strings = {0: ""}
@@ -149,6 +152,7 @@ class Chunk:
         elif entry.kind == Kind.STATES:
             first, states = decode(entry.fields, tuple[int, list[State]])
             _define(self.state, first, states)
+            self.states_with.clear()
         elif entry.kind == Kind.PROCESS:
             key, *fields = decode(entry.fields, records.Process)
             self.process[key] = Process._make(fields)
@@ -190,7 +194,7 @@ def read_chunks(payloads: Iterable[bytes | None], stacks: Stacks, name: str) -> 
             first, chunk, identity = chunk is None, Chunk(stacks, clock[1] - clock[0]), clock[2:]
             if starts:
                 chunk.header = _check_header(entries.pop(0), name)
-            if first and (damaged or not starts):
+            if not starts or (first and damaged):
                 chunk.damage.append((clock[1], clock[1]))
         elif chunk.size > PART_SIZE:
             yield chunk

@@ -15,6 +15,10 @@ COMMANDS: dict[str, str] = {
     # Answers
     "top": "top:top",
     "dump": "dump:dump",
+    "stalls": "delays:stalls",
+    "slow": "delays:slow",
+    "gc": "delays:gc",
+    "gil": "delays:gil",
     "export": "export:export",
     "flame": "flame:flame",
     "diff": "diff:diff",

@@ -1,11 +1,11 @@
 """`stackreel export`"""
 
 import json
-import os
 import sys
 
 import click
 
+from stackreel.cli.output import refuse_overwriting, write_output
 from stackreel.cli.select import Select, query_options
 from stackreel.cli.terminal import clean, gap_lines, heading
 
@@ -29,23 +29,15 @@ def export(select: Select, form: str, output: str, as_json: bool) -> None:
     """Write a selection in a format that other tools read, or as a recording of its own."""
     if as_json and output == "-":
         raise click.UsageError("--json describes the export on standard output, so -o must name a file")
-    if (
-        select.file
-        and os.path.exists(output)
-        and os.path.exists(select.file)
-        and os.path.samefile(select.file, output)
-    ):
-        raise click.UsageError(f"-o would overwrite the recording {clean(output)}; name another file")
+    if output == "-" and form in ("reel", "pprof") and sys.stdout.isatty():
+        raise click.UsageError(f"{form} is not text; give -o a file, or use a pipe")
+    refuse_overwriting(output, select.file)
     answer = select.ask(FORMATS[form])
     content = answer.pop("data") if "data" in answer else answer.pop("text").encode()
+    write_output(output, content)
     if output == "-":
-        if form in ("reel", "pprof") and sys.stdout.isatty():
-            raise click.UsageError(f"{form} is not text; give -o a file, or use a pipe")
-        sys.stdout.buffer.write(content)
         notes = list(gap_lines(answer["coverage"]))
     else:
-        with open(output, "wb") as file:
-            file.write(content)
         notes = [*heading(answer["coverage"]), f"wrote {output}, {len(content):,} bytes"]
     if answer.get("left_out"):
         notes.append(f"left out records of unknown kinds: {', '.join(answer['left_out'])}")

@@ -1,0 +1,69 @@
+"""The `gc` query: the garbage collector's share, its longest pauses, and the lines that set it off."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from stackreel.daemon.query.batches import Batch
+from stackreel.daemon.query.places import describe, own_frame
+from stackreel.daemon.query.profile import read_rows
+from stackreel.daemon.query.recording import Recording
+from stackreel.daemon.query.series import Mark
+from stackreel.daemon.query.stretches import Limit, Longest, Stretch, Threshold, blame, find_stretches, report
+from stackreel.daemon.query.timeline import Run, read_runs
+from stackreel.sampler.records import GC, Activity, Frame, ThreadRuns
+
+LONG_PAUSE = 50_000
+
+
+def find_pauses(recording: Recording, threshold: int) -> Iterator[Stretch]:
+    stacks = recording.stacks
+    gc_frame = stacks.frame_number(GC)
+    collecting: set[Any] = set()  # threads whose previous second had a collection, which this one may end
+
+    def wanted(batch: Batch, stored: ThreadRuns) -> bool:
+        key = batch.process, stored.tid
+        if batch.has_activity(stored, Activity.GC):
+            collecting.add(key)
+            return True
+        was_collecting = key in collecting
+        collecting.discard(key)
+        return was_collecting
+
+    def parts(previous: Run, run: Run) -> bool:
+        return run.stack != previous.stack or 0 <= run.kept < len(stacks.path(run.stack))
+
+    return find_stretches(
+        read_runs(recording, wanted), lambda run: stacks.leaves[run.stack] == gc_frame, parts, threshold
+    )
+
+
+def gc(recording: Recording, threshold: Threshold = LONG_PAUSE, limit: Limit = 10) -> dict[str, Any]:
+    """`cpu` is all CPU time, `gc` the collector's part of it, and `triggers` splits that by line."""
+    cpu = 0
+    by_stack: Counter[int] = Counter()
+    for row in read_rows(recording):
+        cpu += row.cpu
+        if row.state.activity is Activity.GC and row.cpu:
+            by_stack[row.stack] += row.cpu
+    lines: dict[Frame, dict[str, Any]] = {}
+    for stack, weight in by_stack.most_common():
+        frames = recording.stacks.frames(stack)
+        if (frame := own_frame(frames)) not in lines:
+            lines[frame] = {"time": 0} | describe(frames)
+        lines[frame]["time"] += weight
+    longest = Longest(limit)
+    for pause in find_pauses(recording, threshold) if by_stack else ():
+        longest.add(report(recording, pause))
+    return {
+        "cpu": cpu,
+        "gc": by_stack.total(),
+        "threshold": threshold,
+        "triggers": sorted(lines.values(), key=lambda line: -line["time"])[:limit],
+    } | longest.answer()
+
+
+def marks(recording: Recording) -> Iterator[Mark]:
+    for pause in find_pauses(recording, LONG_PAUSE):
+        text = blame(recording, pause.weights)["function"]
+        yield Mark(pause.first.thread.process, "gc", pause.start, pause.start + pause.length, text)

@@ -1,0 +1,98 @@
+"""The `stalls` query: each time that one callback, or a wait for the GIL or a CPU, blocked an event loop."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from stackreel.daemon.query.batches import Batch
+from stackreel.daemon.query.recording import Recording
+from stackreel.daemon.query.series import Mark
+from stackreel.daemon.query.states import place_of
+from stackreel.daemon.query.stretches import (
+    LONG,
+    Limit,
+    Longest,
+    Stretch,
+    Threshold,
+    blame,
+    find_stretches,
+    report,
+)
+from stackreel.daemon.query.timeline import Run, read_runs
+from stackreel.daemon.store.chunks import Memo, Process
+from stackreel.sampler.records import RUN_FIELDS, Activity, ThreadRuns
+
+_RUN_ONCE = ("asyncio/base_events.py", "_run_once")
+_RUNNER = ("asyncio/runners.py", "run")
+
+
+class _Loops:
+    """Which stacks lie inside an event loop.
+
+    asyncio's loop has frames. uvloop has none, so its stacks are known by `asyncio.run`, by a running
+    task, or by having been seen idle in epoll_pwait, which libuv uses and Python's selectors do not.
+    """
+
+    def __init__(self, recording: Recording) -> None:
+        self.threads: set[tuple[Process, int]] = set()
+        self._stacks = recording.stacks
+        self._inside: Memo[int, bool] = Memo(self._is_inside)
+        self._loop_frames: Memo[int, bool] = Memo(
+            lambda number: place_of(self._stacks.frame_table[number]) in (_RUN_ONCE, _RUNNER)
+        )
+        self._uvloop_callers: set[int] = set()
+
+    def _is_inside(self, stack: int) -> bool:
+        path = self._stacks.path(stack)
+        if not self._uvloop_callers.isdisjoint(path):
+            return True
+        for node in reversed(path):
+            if self._loop_frames[self._stacks.leaves[node]]:
+                if place_of(self._stacks.leaf(node)) == _RUN_ONCE:
+                    return True
+                # Below the runner, asyncio's own frames set a loop up or close it.
+                below = path[path.index(node) + 1 :][:1]
+                files = [place_of(self._stacks.leaf(each))[0] for each in below]
+                return files not in (
+                    ["asyncio/runners.py"],
+                    ["asyncio/base_events.py"],
+                    ["asyncio/events.py"],
+                )
+        return False
+
+    def wanted(self, batch: Batch, stored: ThreadRuns) -> bool:
+        if (batch.process, stored.tid) in self.threads:
+            return True
+        chunk = batch.chunk
+        found = any(self._inside[chunk.stack[number]] for number in set(stored.runs[1::RUN_FIELDS])) or any(
+            chunk.state[number].task or chunk.state[number].call == "epoll_pwait"
+            for number in set(stored.runs[2::RUN_FIELDS])
+        )
+        if found:
+            self.threads.add((batch.process, stored.tid))
+        return found
+
+    def is_busy(self, run: Run) -> bool:
+        if run.state.activity is Activity.IDLE:
+            if run.state.call == "epoll_pwait" and run.stack and not self._inside[run.stack]:
+                self._uvloop_callers.add(run.stack)
+                self._inside.clear()
+            return False
+        return self._inside[run.stack] or bool(run.state.task)
+
+
+def _find(recording: Recording, loops: _Loops, threshold: int) -> Iterator[Stretch]:
+    runs = read_runs(recording, loops.wanted)
+    return find_stretches(runs, loops.is_busy, lambda _, run: run.state.turned, threshold)
+
+
+def stalls(recording: Recording, threshold: Threshold = LONG, limit: Limit = 20) -> dict[str, Any]:
+    loops, longest = _Loops(recording), Longest(limit)
+    for stretch in _find(recording, loops, threshold):
+        longest.add(report(recording, stretch))
+    return {"threshold": threshold, "loops": len(loops.threads)} | longest.answer()
+
+
+def marks(recording: Recording) -> Iterator[Mark]:
+    for stall in _find(recording, _Loops(recording), LONG):
+        text = blame(recording, stall.weights)["function"]
+        yield Mark(stall.first.thread.process, "stall", stall.start, stall.start + stall.length, text)

@@ -1,0 +1,166 @@
+"""Stretches of one thread's time, such as a stall or a pause: how long they were, and which line to blame."""
+
+import heapq
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+import msgspec
+
+from stackreel.daemon.query.places import describe, own_frame
+from stackreel.daemon.query.recording import Recording
+from stackreel.daemon.query.states import AT_WORK, ON_CPU, place_of
+from stackreel.daemon.query.timeline import Run
+from stackreel.daemon.store.chunks import Process
+from stackreel.daemon.store.stacks import NO_PYTHON
+from stackreel.sampler.records import CONTINUED, Activity, State
+
+Threshold = Annotated[int, msgspec.Meta(ge=1)]  # microseconds
+Limit = Annotated[int, msgspec.Meta(ge=1)]
+LONG = 100_000
+
+
+@dataclass(slots=True)
+class Stretch:
+    first: Run
+    last: Run
+    before: int | None  # time without samples just before it; None if its beginning was not seen
+    after: int | None = None
+    weights: dict[tuple[int, State], int] = field(default_factory=dict)
+
+    def add(self, run: Run) -> None:
+        self.last = run
+        key = run.stack, run.state
+        self.weights[key] = self.weights.get(key, 0) + run.end - run.start
+
+    @property
+    def start(self) -> int:
+        return self.first.start - (self.before or 0) // 2
+
+    @property
+    def length(self) -> int:
+        return self.last.end + (self.after or 0) // 2 - self.start
+
+    @property
+    def error(self) -> int:
+        """Each end lies between two samples. Most estimates are within this, and all within twice this."""
+        return max(self.first.interval, self.last.interval) + ((self.before or 0) + (self.after or 0)) // 2
+
+    def reaches(self, threshold: int) -> bool:
+        """One sample proves no length at all."""
+        several = self.first.ticks > 1 or self.last is not self.first
+        return several and self.last.end - self.first.start + self.error >= threshold
+
+
+def hole_before(run: Run, previous_end: int | None) -> int | None:
+    if not run.follows or run.kept == CONTINUED:
+        return None
+    return 0 if previous_end is None else max(0, run.start - previous_end)
+
+
+def find_stretches(
+    runs: Iterable[Run], belongs: Callable[[Run], bool], parts: Callable[[Run, Run], bool], threshold: int
+) -> Iterator[Stretch]:
+    """Runs in a row that belong, up to one that `parts` from the run before it."""
+    threads: dict[tuple[Process, int], tuple[int | None, Stretch | None]] = {}
+    for run in runs:
+        end, stretch = threads.pop(key := run.thread[:2], (None, None))
+        if run.state.activity is not Activity.SKIPPED:
+            member = belongs(run)
+            if stretch and (not member or parts(stretch.last, run)):
+                stretch.after = hole_before(run, end)
+                if stretch.reaches(threshold):
+                    yield stretch
+                stretch = None
+            if member:
+                stretch = stretch or Stretch(run, run, hole_before(run, end))
+                stretch.add(run)
+            end = run.end
+        elif end is None:
+            end = run.start
+        if not run.final:
+            threads[key] = end, stretch
+        elif stretch and stretch.reaches(threshold):
+            yield stretch
+
+
+def cause_of(activity: Activity) -> str:
+    return "cpu" if activity in ON_CPU and activity is not Activity.GC else activity.value
+
+
+def blame(recording: Recording, weights: dict[tuple[int, State], int]) -> dict[str, Any]:
+    """The own function that took most of the time, its line that took most, and what it did there."""
+    frames = {stack: recording.stacks.frames(stack) for stack, _ in weights}
+    places = {stack: own_frame(each or [NO_PYTHON]) for stack, each in frames.items()}
+    criteria: list[Callable[[int, State], object]] = [
+        lambda stack, state: places[stack][:2],
+        lambda stack, state: places[stack],
+        # On a busy host, work is often seen waiting for a CPU. That is the cause only if it is all there is.
+        lambda stack, state: cause_of(
+            Activity.PYTHON if state.activity is Activity.RUNNABLE else state.activity
+        ),
+        lambda stack, state: state.activity is not Activity.RUNNABLE,
+        lambda stack, state: (stack, state),
+    ]
+    left = list(weights)
+    for criterion in criteria:
+        sums: Counter[object] = Counter()
+        for key in left:
+            sums[criterion(*key)] += weights[key]
+        best = True if True in sums else max(sums, key=sums.__getitem__)
+        left = [key for key in left if criterion(*key) == best]
+    stack, state = left[0]
+    in_request = bool(state.task) or not AT_WORK.isdisjoint(map(place_of, frames[stack]))
+    doing = {
+        "cause": cause_of(state.activity),
+        "call": state.call,
+        "task": state.task,
+        "in_request": in_request,
+    }
+    return doing | describe(frames[stack])
+
+
+def report(recording: Recording, stretch: Stretch) -> dict[str, Any]:
+    thread = stretch.first.thread
+    return {
+        "start": stretch.start,
+        "length": stretch.length,
+        "error": stretch.error,
+        "at_least": stretch.before is None or stretch.after is None,  # an end is outside what was seen
+        "service": thread.process.service,
+        "pid": thread.process.pid,
+        "tid": thread.tid,
+        "thread": thread.label,
+    } | blame(recording, stretch.weights)
+
+
+class Longest:
+    """Keeps the longest of any number of reports, and counts all of them by their line."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._heap: list[tuple[int, int, dict[str, Any]]] = []
+        self._order = itertools.count()
+        self._lines: dict[tuple[Any, ...], dict[str, Any]] = {}
+
+    def add(self, found: dict[str, Any]) -> None:
+        push = heapq.heappush if len(self._heap) < self._limit else heapq.heappushpop
+        push(self._heap, (found["length"], next(self._order), found))
+        key = tuple(found.get(name) for name in ("service", "function", "file", "line", "cause", "single"))
+        line = self._lines.setdefault(key, {"count": 0, "total": 0, "longest": found})
+        line["count"] += 1
+        line["total"] += found["length"]
+        if found["length"] > line["longest"]["length"]:
+            line["longest"] = found
+
+    def answer(self) -> dict[str, Any]:
+        """`longest` is in order of time, and `lines` by the time that they took in all."""
+        lines = sorted(self._lines.values(), key=lambda line: -line["total"])
+        return {
+            "count": sum(line["count"] for line in lines),
+            "total": sum(line["total"] for line in lines),
+            "longest": sorted((found for *_, found in self._heap), key=lambda found: found["start"]),
+            "lines": lines[: self._limit],
+        }

@@ -1,0 +1,175 @@
+"""The rules of idleness, stalls, pauses, GIL waits and slow calls, on recordings made to order."""
+
+import pytest
+from reels import (
+    ASLEEP,
+    COLLECTING,
+    LOCKED,
+    POLLING,
+    READING,
+    RUNNING,
+    SKIPPED,
+    START,
+    WANTS_GIL,
+    Reel,
+    ask,
+    frames,
+)
+
+from stackreel.daemon.query.states import is_idle
+from stackreel.sampler.records import Activity, State
+
+THREAD = "threading.py@_bootstrap threading.py@Thread.run "
+JOB = THREAD + "concurrent/futures/thread.py@_worker concurrent/futures/thread.py@_WorkItem.run "
+GET = " queue.py@Queue.get threading.py@Condition.wait"
+LOOP = "<module> asyncio/runners.py@Runner.run asyncio/base_events.py@BaseEventLoop._run_once "
+SELECT, CALLBACK = LOOP + "selectors.py@EpollSelector.select", LOOP + "asyncio/events.py@Handle._run "
+TURNED = RUNNING._replace(turned=True)
+WAITING_FOR_WORK = (20, SELECT, POLLING._replace(turned=True))
+POOL = THREAD + "concurrent/futures/thread.py@_worker"
+
+
+@pytest.mark.parametrize(
+    ("stack", "state", "idle"),
+    [
+        (POOL, LOCKED, True),
+        (POOL, WANTS_GIL, False),
+        (THREAD + "consume" + GET, LOCKED, True),
+        (JOB + "handle" + GET, LOCKED, False),
+        (THREAD + "handle urllib3/connectionpool.py@_get_conn" + GET, LOCKED, False),
+        (JOB + "handle concurrent/futures/_base.py@Future.result threading.py@Condition.wait", LOCKED, False),
+        (THREAD + "handle socket.py@SocketIO.readinto", READING, False),
+        (THREAD + "handle", LOCKED, False),
+        (THREAD + "handle", ASLEEP, False),
+        (SELECT, POLLING, True),
+        (JOB + "handle " + SELECT, POLLING, False),
+        ("<module> threading.py@Thread.join", LOCKED, True),
+        (THREAD + "handle threading.py@Thread.join", LOCKED, False),
+        ("<module> subprocess.py@run subprocess.py@Popen._try_wait", State(Activity.IO, "wait4"), False),
+        ("<module> multiprocessing/pool.py@worker", ASLEEP, False),
+        ("", POLLING, True),
+        ("[damaged]", POLLING, False),
+    ],
+)
+def test_idleness(stack, state, idle):
+    assert is_idle(frames(stack), state) == idle
+
+
+@pytest.fixture
+def answer(tmp_path):
+    def answer(query, *threads, **selection):
+        named = {f"t{number}": steps for number, steps in enumerate(threads)}
+        return ask(query, Reel().process(named).save(tmp_path), **selection)
+
+    return answer
+
+
+def brief(found, *more):
+    return [
+        (each["start"] - START, each["length"], each["function"], *map(each.get, more))
+        for each in found["longest"]
+    ]
+
+
+def test_a_stall_is_one_callback_however_its_stack_moves(answer):
+    steps = [
+        (90, SELECT, POLLING),
+        (5, CALLBACK + "view:1", TURNED),
+        (20, CALLBACK + "view:2 lookup:7", ASLEEP),
+        (5, CALLBACK + "view:3 json/encoder.py@encode"),
+        WAITING_FOR_WORK,
+    ]
+    found = answer("stalls", steps)
+    assert brief(found, "line", "via", "cause", "at_least") == [
+        (900_000, 300_000, "lookup", 7, "view", "sleep", False)
+    ]
+
+
+def test_a_loop_that_is_busy_with_short_callbacks_is_not_stalled(answer):
+    found = answer("stalls", [WAITING_FOR_WORK, *[(2, CALLBACK + "view", TURNED)] * 100, WAITING_FOR_WORK])
+    assert (found["loops"], found["count"]) == (1, 0)
+
+
+def test_skipped_ticks_widen_a_stalls_error(answer):
+    steps = [WAITING_FOR_WORK, (4, "", SKIPPED), (10, CALLBACK + "view", TURNED), (3, "", SKIPPED)]
+    found = answer("stalls", [*steps, (10, CALLBACK + "view"), WAITING_FOR_WORK])
+    assert brief(found, "error") == [(220_000, 250_000, "view", 30_000)]
+
+
+def test_a_stall_that_goes_on_is_a_lower_bound(answer):
+    assert brief(answer("stalls", [WAITING_FOR_WORK, (50, CALLBACK + "view", TURNED)]), "at_least")[0][-1]
+
+
+def test_uvloop_is_known_by_where_it_idles(answer):
+    idle = (20, "<module>:9", State(Activity.IO, "epoll_pwait", turned=True))
+    found = answer("stalls", [(30, "<module>:2 load"), idle, (30, "<module>:9 callback", TURNED), idle])
+    assert brief(found) == [(500_000, 300_000, "callback")]
+
+
+def test_a_thread_without_a_loop_has_no_stalls(answer):
+    assert answer("stalls", [(100, "work")])["loops"] == 0
+
+
+def test_gc_tells_one_pause_from_several(answer):
+    long = [(95, "load:1"), (12, "load:2 [gc]", COLLECTING), (3, "load:1")]
+    short = [(2, "load:3 [gc]", COLLECTING, 1)] * 10
+    found = answer("gc", [*long, *short, (70, "load:1")])
+    assert (found["gc"], found["cpu"]) == (320_000, 2_000_000)
+    assert [(line["line"], line["time"]) for line in found["triggers"]] == [(3, 200_000), (2, 120_000)]
+    assert brief(found, "line", "at_least") == [(950_000, 120_000, "load", 2, False)]
+
+
+def test_gil_names_the_holder_of_a_long_wait(answer):
+    holder = [(80, "nap", ASLEEP), (50, "crunch:4"), (70, "nap", ASLEEP)]
+    sleeper = [(90, "tick", ASLEEP), (40, "tick", WANTS_GIL), (70, "tick", ASLEEP)]
+    found = answer("gil", holder, sleeper, sleeper)
+    assert found["waited"] == 800_000
+    assert [(line["function"], line["waited"]) for line in found["holders"]] == [("crunch", 800_000)]
+    (wait,) = found["longest"]
+    assert (wait["length"], len(wait["waiters"]), wait["holder"]["thread"], wait["holder"]["line"]) == (
+        400_000,
+        2,
+        "t0",
+        4,
+    )
+    assert answer("gil", holder, sleeper, sleeper, thread="t1")["holders"][0]["waited"] == 400_000
+
+
+IDLE = (20, POOL, LOCKED)
+
+
+def test_slow_reports_the_deepest_own_call_once(answer):
+    steps = [
+        IDLE,
+        (2, JOB + "view:1"),
+        (3, JOB + "view:2 fetch:5"),
+        (30, JOB + "view:2 fetch:6 ssl.py@read", READING),
+        IDLE,
+    ]
+    found = answer("slow", steps)
+    assert brief(found, "called", "line", "in_request") == [(220_000, 330_000, "fetch", "fetch", 6, True)]
+    assert found["unsure"]["count"] == 0
+
+
+def test_short_calls_in_a_row_do_not_pass_for_a_long_one(answer):
+    signs = [(1, "main:1 view:2", RUNNING, 1)] * 50
+    no_signs = [(1, "main:1 poll:2", ASLEEP, 2)] * 50
+    found = answer("slow", [*signs, (1, "main:1 poll:2", ASLEEP), *no_signs, (5, "main:2")])
+    assert found["count"] == 0
+    assert brief(found["unsure"]) == [(500_000, 510_000, "poll")]
+
+
+def test_lines_in_order_show_one_call(answer):
+    def lines(*numbers):
+        return answer("slow", [IDLE, *[(8, JOB + f"view:{number}") for number in numbers], IDLE])
+
+    assert brief(lines(1, 2, 3)) == [(200_000, 240_000, "view")]
+    assert (lines(1, 2, 1)["count"], lines(1, 2, 1)["unsure"]["count"]) == (0, 1)
+
+
+def test_a_long_wait_in_an_endless_loop_is_reported_and_the_loop_is_not(answer):
+    found = answer(
+        "slow", [(30, "main:1"), (40, "main:2 http/client.py@getresponse", READING), (30, "main:1")]
+    )
+    assert brief(found, "called") == [(300_000, 400_000, "main", "getresponse")]
+    assert found["unsure"]["count"] == 0
