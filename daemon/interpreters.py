@@ -11,7 +11,7 @@ from stackreel.sampler.cpython.finder import (
     NoSuchProcess,
     NotPython,
     UnknownVersion,
-    candidates,
+    reject_small,
 )
 from stackreel.sampler.cpython.runtime import Runtime
 
@@ -24,10 +24,14 @@ class Interpreters:
         # A target's file system can hang, so the threads that write chunks are not used for this.
         self._threads = ThreadPoolExecutor(4, "identify")
 
+    async def prepare(self, program: str) -> None:
+        """Examines a binary before it is started, so that `identify` is quick then."""
+        await asyncio.get_running_loop().run_in_executor(self._threads, self._finder.prepare, program)
+
     async def identify(self, pid: int) -> Runtime:
         """Raises NoSuchProcess, NoPermission, NotPython or UnknownVersion."""
-        images = candidates(pid)
-        found = asyncio.get_running_loop().run_in_executor(self._threads, self._finder.find, pid, images)
+        reject_small(pid)
+        found = asyncio.get_running_loop().run_in_executor(self._threads, self._finder.find, pid)
         try:
             return await asyncio.wait_for(found, 2 * WORKER_SECONDS)
         except TimeoutError:

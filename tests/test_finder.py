@@ -157,13 +157,14 @@ def test_an_unknown_version_is_refused(targets, home, copy):
         find_runtime(process.pid)
 
 
-def test_a_broken_binary_does_not_hide_the_interpreter(targets, tmp_path):
+def test_a_broken_binary_does_not_hide_the_interpreter(targets, tmp_path, monkeypatch):
     broken = tmp_path / "libpython3.12.so"
     broken.write_bytes(Path(sys.executable).read_bytes()[:24] + b"\xff" * (3 << 20))
     process = targets.spawn(sys.executable, "-c", TELL)
 
-    def find(pid):
+    def with_broken(pid):
         images = candidates(pid)
-        return Finder().find(pid, [images[0]._replace(path=str(broken), inode=broken.stat().st_ino), *images])
+        return [images[0]._replace(path=str(broken), inode=broken.stat().st_ino), *images]
 
-    assert_found(process, find)
+    monkeypatch.setattr(finder, "candidates", with_broken)
+    assert_found(process, Finder().find)

@@ -24,6 +24,9 @@ QUERIES = {
     "gil": "query.gil:gil",
     "stalls": "query.stalls:stalls",
     "slow": "query.slow:slow",
+    "locks": "query.locks:locks",
+    "hang": "query.hang:hang",
+    "tasks": "query.tasks:tasks",
     "series": "query.series:series",
     "flame": "query.flame:flame",
     "diff_side": "query.diff:diff_side",
@@ -35,6 +38,8 @@ QUERIES = {
 
 # Functions from a Recording to its Marks, for the time series. They run whenever a chunk closes.
 MARKERS: list[str] = [
+    "query.locks:lock_marks",
+    "query.hang:deadlock_marks",
     "query.stalls:marks",
     "query.collector:marks",
 ]
@@ -44,6 +49,10 @@ MARKERS: list[str] = [
 COPIERS: dict[str, str] = {
     "gap": "query.excerpt:copy_gap",
     "exit": "query.excerpt:copy_exit",
+    "contention": "query.wait_excerpts:copy_contention",
+    "wait_sites": "query.wait_excerpts:copy_wait_sites",
+    "deadlock": "query.wait_excerpts:copy_deadlock",
+    "tasks": "query.wait_excerpts:copy_tasks",
     "suspensions": "query.excerpt:copy_suspensions",
 }
 

@@ -45,6 +45,8 @@ class Fields:
     thread_tlbc_index: int
     thread_recursion: int
     thread_recursion_depth: int
+    thread_running_task: int
+    thread_tasks: int
     exc_previous_item: int
     chunk_previous: int
     chunk_size: int
@@ -83,6 +85,7 @@ class Fields:
     code_argcount: int
     code_nlocalsplus: int
     code_localsplusnames: int
+    code_names: int
     code_stacksize: int
     code_framesize: int
     code_version: int

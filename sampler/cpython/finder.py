@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import mmap
 import os
 import subprocess
 import sys
@@ -29,6 +30,7 @@ _MAX_BINARIES = 1024
 # Few other binaries have both, so most processes are rejected from their list of mappings.
 _MIN_CODE = 1 << 20
 _MIN_DATA = 96 << 10
+_MIN_PRIVATE_MEMORY = 1 << 20  # an interpreter that has started has several times this
 
 
 class NoSuchProcess(StackreelError):
@@ -79,6 +81,13 @@ def _explained(pid: int) -> Iterator[None]:
         ) from None
 
 
+def reject_small(pid: int) -> None:
+    """Raises NotPython for a shell or a small tool. Unlike reading maps, this never waits for the target."""
+    with _explained(pid), open(f"/proc/{pid}/statm", "rb", buffering=0) as statm:
+        if int(statm.read(128).split()[5]) * mmap.PAGESIZE < _MIN_PRIVATE_MEMORY:
+            raise NotPython(pid)
+
+
 def candidates(pid: int) -> list[Image]:
     """The images that may hold an interpreter, the likeliest first. Opens none of the target's files."""
     with _explained(pid):
@@ -102,7 +111,13 @@ class Finder:
         self._binaries: dict[Hashable, Binary] = {}
         self._one_worker = threading.Lock()
 
-    def find(self, pid: int, images: list[Image]) -> Runtime:
+    def prepare(self, path: str) -> None:
+        """Examines a program that the caller is about to start."""
+        with contextlib.suppress(OSError):
+            self._binary_in(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+
+    def find(self, pid: int) -> Runtime:
+        images = candidates(pid)
         with _explained(pid), contextlib.closing(Memory(pid)) as memory:
             unstarted, failure = None, None
             for image in images:
@@ -141,6 +156,10 @@ class Finder:
             # A process can rewrite its own memory, so what is read there holds for its owner only.
             owner = os.fstat(memory.fd).st_uid
             return self._examined((owner, image.path, image.device, image.inode), memory.fd, image)
+        return self._binary_in(file)
+
+    def _binary_in(self, file: int) -> Binary:
+        """Closes the file."""
         try:
             status = os.fstat(file)
             return self._examined((status.st_dev, status.st_ino, status.st_mtime_ns, status.st_size), file)
@@ -215,4 +234,4 @@ _finder = Finder()
 
 
 def find_runtime(pid: int) -> Runtime:
-    return _finder.find(pid, candidates(pid))
+    return _finder.find(pid)

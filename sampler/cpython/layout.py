@@ -24,7 +24,7 @@ _ANCHORED = {
         "thread_datastack_top",
         "thread_exc_state",
     ),
-    "thread_size": ("thread_tlbc_index",),
+    "thread_size": ("thread_tlbc_index", "thread_running_task", "thread_tasks"),
 }
 # Only these structures have changed within a version. Any other difference means an unknown build.
 _MOVABLE = ("runtime_", "interp_", "thread_")

@@ -35,6 +35,10 @@ class Type(NamedTuple):
     dict_offset: int
     base: int
 
+    @property
+    def is_class(self) -> bool:
+        return bool(self.flags & _HEAP_TYPE)
+
 
 class Entries(NamedTuple):
     """A dict's entries in parallel. One that was deleted has the value 0."""
@@ -223,6 +227,23 @@ class Objects:
                 return value
         return 0
 
+    def named_values(self, address: int) -> dict[str, int]:
+        """The first entries of a dict whose keys are names, such as a module's globals."""
+        entries = self.entries(address)
+        return {
+            name: value
+            for name, value in zip(self._names(entries), entries.values, strict=False)
+            if name and value
+        }
+
+    def _names(self, entries: Entries) -> list[str]:
+        keys = tuple(entries.keys[:_MAX_CACHED])
+        if (names := self._shared_names.get(keys)) is None:
+            if len(self._shared_names) >= _MAX_CACHED // 8:
+                self._shared_names.clear()
+            names = self._shared_names[keys] = self.texts(keys)
+        return names
+
     def module(self, interpreter: int, name: str) -> int:
         """The globals of an imported module, or 0."""
         module = self.lookup(self.memory.word(interpreter + self.layout.interp_modules), name)
@@ -244,11 +265,7 @@ class Objects:
         kind = self.type_of(address)
         places = {name: address + offset for name, offset in self._slots(kind).items()}
         if entries := self._instance_entries(address, kind):
-            keys = tuple(entries.keys[:_MAX_CACHED])
-            if (names := self._shared_names.get(keys)) is None:
-                if len(self._shared_names) >= _MAX_CACHED // 8:
-                    self._shared_names.clear()
-                names = self._shared_names[keys] = self.texts(keys)
+            names = self._names(entries)
             places |= {name: entries.first_value + n * entries.stride for n, name in enumerate(names) if name}
         return places
 
@@ -276,7 +293,7 @@ class Objects:
             for owner in self.lineage(kind):
                 # A class counts its __slots__ in its size.
                 count = self.memory.word(owner.address + self.layout.object_size)
-                if owner.flags & _HEAP_TYPE and 0 < count <= 64:
+                if owner.is_class and 0 < count <= 64:
                     table = self.memory.word(owner.address + self.layout.type_members)
                     for name, member, offset in _MEMBER.iter_unpack(
                         self.memory.read(table, count * _MEMBER.size)

@@ -1,0 +1,117 @@
+"""The `tasks` query: each process's last listing of asyncio tasks, with growth from the earlier ones."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import msgspec
+
+from stackreel.daemon.query.places import describe, is_own, library_path
+from stackreel.daemon.query.recording import Record, Recording
+from stackreel.daemon.query.selection import SECOND
+from stackreel.daemon.store.chunks import Process
+from stackreel.sampler.records import Frame
+from stackreel.sampler.wait_records import Tasks, WaitKind
+
+Key = tuple[int, str]  # a stack, and what is awaited
+
+_MIN_GROWTH_SPAN = SECOND
+_FUTURES = {"_GatheringFuture": "gather", "": "its turn"}
+
+
+class _History:
+    """The listing to show, and sums for the least-squares slope of each group's count over time."""
+
+    def __init__(self, record: Record[Tasks]) -> None:
+        self.shown = record
+        self.first = _time_of(record)
+        self._listings = self._times = self._squares = 0
+        self._counts: Counter[Key] = Counter()
+        self._products: Counter[Key] = Counter()
+
+    def add(self, record: Record[Tasks]) -> None:
+        self.shown = record
+        time = _time_of(record) - self.first
+        self._listings += 1
+        self._times += time
+        self._squares += time * time
+        for group in record.fields.groups:
+            key = record.chunk.stack[group.stack], group.awaits
+            self._counts[key] += group.tasks
+            self._products[key] += group.tasks * time
+
+    def growth(self, key: Key) -> float | None:
+        """Tasks a second."""
+        if _time_of(self.shown) - self.first < _MIN_GROWTH_SPAN:
+            return None
+        spread = self._listings * self._squares - self._times**2
+        return SECOND * (self._listings * self._products[key] - self._times * self._counts[key]) / spread
+
+
+def _time_of(record: Record[Tasks]) -> int:
+    return record.fields.time + record.chunk.offset
+
+
+def tasks(recording: Recording, limit: Annotated[int, msgspec.Meta(ge=1, le=10_000)] = 20) -> dict[str, Any]:
+    selection = recording.selection
+    histories: dict[Process, _History] = {}
+    for record in recording.records(WaitKind.TASKS, Tasks):
+        time, history = _time_of(record), histories.get(record.process)
+        if not selection.overlaps(time, time):
+            continue
+        if history is None:
+            history = histories[record.process] = _History(record)
+        elif selection.at and abs(time - selection.at) > abs(_time_of(history.shown) - selection.at):
+            continue
+        history.add(record)
+
+    # The tasks of a worker that has been replaced ended with it.
+    present = recording.coverage().processes
+    moment = selection.at or max((_time_of(history.shown) for history in histories.values()), default=0)
+    shown = {
+        process: history
+        for process, history in histories.items()
+        if process in present and (not present[process].exited or present[process].last >= moment)
+    } or histories
+
+    groups: dict[tuple[str, int, str], dict[str, Any]] = {}
+    for process, history in shown.items():
+        record = history.shown
+        for stack, awaits, count, oldest, name in record.fields.groups:
+            stack = record.chunk.stack[stack]
+            if (group := groups.get((process.service, stack, awaits))) is None:
+                frames = recording.stacks.frames(stack)
+                group = groups[process.service, stack, awaits] = describe(frames) | {
+                    "service": process.service,
+                    "pids": [],
+                    "awaits": _awaited(frames, awaits),
+                    "count": 0,
+                    "age": -1,
+                    "growth": None,
+                }
+            group["pids"].append(process.pid)
+            group["count"] += count
+            if (age := record.fields.time - oldest) > group["age"]:
+                group["age"], group["oldest"] = age, name
+            if (growth := history.growth((stack, awaits))) is not None:
+                group["growth"] = (group["growth"] or 0) + growth
+    return {
+        "listings": [
+            {"service": p.service, "pid": p.pid, "time": _time_of(h.shown), "tasks": h.shown.fields.tasks}
+            for p, h in shown.items()
+        ],
+        "groups": sorted(groups.values(), key=lambda group: (-group["count"], not group["own"]))[:limit],
+        "group_count": len(groups),
+    }
+
+
+def _awaited(frames: Sequence[Frame], future: str) -> str:
+    """What the code that left asyncio's own asked for: `Event`, `sleep`, `StreamReader`, `Task`."""
+    if not future:
+        return _FUTURES[future]
+    entry = None
+    for frame in reversed(frames):
+        if is_own(frame) or not library_path(frame.file).startswith("asyncio/"):
+            break
+        entry = frame
+    return entry.name.partition(".")[0].lstrip("_") if entry else _FUTURES.get(future, future)
