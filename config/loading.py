@@ -11,7 +11,8 @@ import msgspec
 
 from stackreel.config import places
 from stackreel.config.errors import StackreelError
-from stackreel.config.settings import Location, Settings
+from stackreel.config.fields import Location
+from stackreel.config.settings import Settings
 from stackreel.config.units import Duration, Share, Size
 
 PRESETS = ("default", "profile")
@@ -151,7 +152,8 @@ def _reworded(message: str, table: dict[str, Any]) -> str:
     problem, _, place = message.partition(" - at `$.")
     key = place.removesuffix("`")
     value: Any = table
-    kind: Any = inspect.type_info(Settings)
+    schema: Any = inspect.type_info(Settings)
+    kind = schema
     for name, index in re.findall(r"(\w+)|\[(\d+)\]", key):
         if isinstance(kind, inspect.StructType):
             kind = next(field.type for field in kind.fields if field.encode_name == name)
@@ -164,7 +166,8 @@ def _reworded(message: str, table: dict[str, Any]) -> str:
 
     if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
         known = [field.encode_name for field in kind.fields]
-        if home := [name for name, keys in table.items() if isinstance(keys, dict) and unknown[1] in keys]:
+        sections = [field for field in schema.fields if isinstance(field.type, inspect.StructType)]
+        if home := [s.name for s in sections if any(field.name == unknown[1] for field in s.type.fields)]:
             hint = f"it belongs under [{home[0]}]"
         elif close := difflib.get_close_matches(unknown[1].lower(), known, 1):
             hint = f"did you mean {close[0]}?"

@@ -2,21 +2,12 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta
 
-from stackreel.config.units import MAX_RATE, Duration, Share, Size
-
-Rate = Annotated[float, Meta(ge=1, le=MAX_RATE)]
-Count = Annotated[int, Meta(ge=0, le=1_000_000)]
-Text = Annotated[str, Meta(min_length=1)]
-
-
-class Location(str):
-    """An absolute path. In a file it may begin with `~`, or be relative to that file."""
-
-
-class Section(Struct, frozen=True, forbid_unknown_fields=True):
-    pass
+from stackreel.config.fields import Count, Location, Rate, Section, Text
+from stackreel.config.push import Push
+from stackreel.config.triggers import Incidents, Trigger
+from stackreel.config.units import Duration, Share, Size
 
 
 class DaemonSettings(Section, frozen=True):
@@ -29,6 +20,12 @@ class Storage(Section, frozen=True):
     max_age: Duration
     max_size: Size
     chunk_duration: Duration
+
+    def __post_init__(self) -> None:
+        if self.max_size < 100_000:
+            raise ValueError(f'expected max_size of at least "100KB", got "{self.max_size}"')
+        if self.chunk_duration < 1:
+            raise ValueError(f'expected chunk_duration of at least "1s", got "{self.chunk_duration}"')
 
 
 class Sampling(Section, frozen=True):
@@ -69,3 +66,6 @@ class Settings(Section, frozen=True, omit_defaults=True):
     sampling: Sampling
     traces: TraceLimits
     targets: tuple[Target, ...] = ()
+    triggers: tuple[Trigger, ...] = ()
+    incidents: Incidents = Incidents()
+    push: Push | None = None

@@ -47,6 +47,7 @@ class Status(TypedDict):
     admin: bool
     settings_file: str | None
     settings_problem: str  # why the latest reload was refused
+    push_problem: str
     cores: float  # of the daemon and the sampler, lately
     cpu_budget: float
     memory: int  # bytes of PSS

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from stackreel.config.errors import StackreelError
-from stackreel.daemon import status
+from stackreel.daemon import incidents, status
 from stackreel.daemon.query.selection import Selection
 from stackreel.daemon.server import Packed, Request
 from stackreel.daemon.traces import TraceRequest
@@ -87,6 +87,8 @@ METHODS: dict[str, tuple[type, Callable[["Daemon", Request, Any], Awaitable[Any]
     "trace_start": (TraceRequest, _start_trace),
     "trace_stop": (Named, _stop_trace),
     "trace_list": (Nothing, _list_traces),
+    "incident_list": (Nothing, incidents.list_method),
+    "incident_get": (Named, incidents.get_method),
     "stop": (Nothing, _stop),
 }
 

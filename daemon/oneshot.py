@@ -13,8 +13,9 @@ import uvloop
 from msgspec.structs import replace
 
 from stackreel.config.errors import StackreelError
+from stackreel.config.fields import Location
 from stackreel.config.loading import load_settings
-from stackreel.config.settings import Location, Target
+from stackreel.config.settings import Target
 from stackreel.daemon import procfs
 from stackreel.daemon.claims import raise_file_limit
 from stackreel.daemon.discovery import Discovery

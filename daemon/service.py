@@ -19,6 +19,7 @@ from stackreel.config.settings import Settings
 from stackreel.daemon import methods, status, worker
 from stackreel.daemon.access import Caller, group_id
 from stackreel.daemon.discovery import Discovery
+from stackreel.daemon.extras import Extras
 from stackreel.daemon.housekeeping import Housekeeping, close_ended
 from stackreel.daemon.meter import Meter
 from stackreel.daemon.query.selection import Selection
@@ -58,7 +59,8 @@ class Daemon:
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self.server = Server(lambda request: methods.answer(self, request), max(4, files - _RESERVED_FILES))
         self.server.admin_gid = group_id(settings.daemon.admin_group)
-        self.on_reloaded: list[Callable[[], None]] = []
+        self.extras = Extras(self)
+        self.on_reloaded: list[Callable[[], None]] = [self.extras.follow_settings]
         self._given_file = given_file
         self._manager = manager
         self._loop = asyncio.get_running_loop()
@@ -75,6 +77,7 @@ class Daemon:
         self._loop.add_signal_handler(signal.SIGHUP, self.reload)
         self._tick(time.monotonic())
         self.spawn(self.housekeeping.run())
+        self.extras.follow_settings()
         # What runs already should be listed by the time that anybody is told to ask.
         await self.discovery.settle(2)
         self.server.start(listener)

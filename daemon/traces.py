@@ -10,8 +10,9 @@ from typing import Any
 import msgspec
 
 from stackreel.config.errors import StackreelError, explain
+from stackreel.config.fields import Rate
 from stackreel.config.loading import load_settings
-from stackreel.config.settings import Rate, TraceLimits
+from stackreel.config.settings import TraceLimits
 from stackreel.config.units import Duration
 from stackreel.daemon.access import Caller
 from stackreel.daemon.allowance import Allowance

@@ -32,10 +32,10 @@ class Row(NamedTuple):
 def read_rows(recording: Recording, detailed: bool = False) -> Iterator[Row]:
     """`detailed` tells threads and tasks apart, and takes longer."""
     for process, totals in read_totals(recording, detailed).processes.items():
-        yield from _rows_of(recording, process, totals)
+        yield from rows_of(recording, process, totals)
 
 
-def _rows_of(recording: Recording, process: Process, totals: ProcessTotals) -> Iterator[Row]:
+def rows_of(recording: Recording, process: Process, totals: ProcessTotals) -> Iterator[Row]:
     """A process's CPU adds up to the kernel's count.
 
     The kernel calls a preempted thread running too. So where samples show more CPU than it counted,

@@ -34,7 +34,11 @@ QUERIES = {
     "pprof": "export.pprof:pprof",
     "speedscope": "export.speedscope:speedscope",
     "perfetto": "export.perfetto:perfetto",
+    "pyroscope": "export.pyroscope:pyroscope",
 }
+
+# To these, a range with no samples is no error, and their answer then has no "coverage".
+MAY_BE_EMPTY = {"pyroscope"}
 
 # Functions from a Recording to its Marks, for the time series. They run whenever a chunk closes.
 MARKERS: list[str] = [
@@ -86,6 +90,8 @@ def execute(
     recording = Recording(paths, selection, progress)
     answer: dict[str, Any] = query(recording, **arguments)
     coverage = recording.coverage()
+    if not coverage.processes and name in MAY_BE_EMPTY:
+        return answer
     if not coverage.processes or (selection.thread and not coverage.has_thread):
         raise StackreelError(explain_emptiness(recording))
     return {"mode": selection.mode, "coverage": coverage.report(selection)} | answer

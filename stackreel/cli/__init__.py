@@ -29,6 +29,7 @@ COMMANDS: dict[str, str] = {
     # Recording
     "record": "record:record",
     "trace": "trace:trace",
+    "incidents": "incidents:incidents",
     # The daemon
     "ps": "status:ps",
     "status": "status:status",

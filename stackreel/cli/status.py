@@ -66,6 +66,8 @@ def _status_lines(status: Status) -> Iterator[str]:
         yield f"problem    {store['problem']}; recording resumes once that is put right"
     if status["settings_problem"]:
         yield f"problem    the latest settings are not in use: {status['settings_problem']}"
+    if status["push_problem"]:
+        yield f"problem    {status['push_problem']}; it is tried again"
     if status["sampler_pid"] is None:
         yield "problem    the sampler does not start; the daemon's log says why"
     elif status["sampler_restarts"]:
