@@ -19,6 +19,7 @@ class Presence:
     last: int = 0
     sampled: int = 0  # microseconds in slots that had their tick
     ticks: int = 0
+    exited: bool = False
 
 
 @dataclass

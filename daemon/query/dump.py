@@ -45,7 +45,7 @@ def dump(recording: Recording) -> dict[str, Any]:
     for (process, _), known in latest.items():
         presence = nearby.coverage().processes[process]
         # Processes are drained in turn, so the last samples of each are a little apart.
-        moment = at if process in nearby.coverage().exits else min(at, presence.last - 1)
+        moment = at if presence.exited else min(at, presence.last - 1)
         slots = 2 * known.seen.interval
         if at - known.end < max(_NEAR, slots) and (known.goes_on or moment - known.end < slots):
             processes.setdefault(process, []).append(_describe(recording, known.seen, at))

@@ -122,6 +122,8 @@ class Recording:
         for chunk in self.chunks(summaries):
             yield chunk, self._batches_in(chunk, coverage)
             self._note_absences(chunk, coverage)
+        for process in coverage.exits & coverage.processes.keys():
+            coverage.processes[process].exited = True
         self._coverage = coverage
 
     def _batches_in(self, chunk: Chunk, coverage: Coverage) -> Iterator[Batch]:

@@ -65,7 +65,7 @@ _WAITING_FOR_WORK = _places(
     }
 )
 # Below one of these a request or a job is under way, and whatever it waits for is its own delay.
-AT_WORK = _places(
+_AT_WORK = _places(
     {
         "concurrent/futures/thread.py": "run",
         "asyncio/events.py": "_run",
@@ -90,6 +90,15 @@ def place_of(frame: Frame) -> Place:
     return library_path(frame.file), frame.name.rpartition(".")[2]
 
 
+def is_at_work(frames: Sequence[Frame]) -> bool:
+    """Whether a server or a pool is known to be running a request or a job here."""
+    return _at_work([place_of(frame) for frame in frames])
+
+
+def _at_work(places: list[Place]) -> bool:
+    return not _AT_WORK.isdisjoint(places) or _ANYIO_WORKER in places[:-1]
+
+
 def is_idle(frames: Sequence[Frame], state: State) -> bool:
     if state.activity not in WAITS:
         return False
@@ -105,7 +114,7 @@ def is_idle(frames: Sequence[Frame], state: State) -> bool:
         state.activity != Activity.SLEEP or caller[1] not in ("worker", "run")
     ):
         return True
-    if state.task or not AT_WORK.isdisjoint(places) or _ANYIO_WORKER in outer:
+    if state.task or _at_work(places):
         return False
     if caller in EVENT_LOOPS:
         return state.activity == Activity.IO

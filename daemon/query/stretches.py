@@ -11,7 +11,7 @@ import msgspec
 
 from stackreel.daemon.query.places import describe, own_frame
 from stackreel.daemon.query.recording import Recording
-from stackreel.daemon.query.states import AT_WORK, ON_CPU, place_of
+from stackreel.daemon.query.states import ON_CPU, is_at_work
 from stackreel.daemon.query.timeline import Run
 from stackreel.daemon.store.chunks import Process
 from stackreel.daemon.store.stacks import NO_PYTHON
@@ -112,7 +112,7 @@ def blame(recording: Recording, weights: dict[tuple[int, State], int]) -> dict[s
         best = True if True in sums else max(sums, key=sums.__getitem__)
         left = [key for key in left if criterion(*key) == best]
     stack, state = left[0]
-    in_request = bool(state.task) or not AT_WORK.isdisjoint(map(place_of, frames[stack]))
+    in_request = bool(state.task) or is_at_work(frames[stack])
     doing = {
         "cause": cause_of(state.activity),
         "call": state.call,

@@ -18,6 +18,7 @@ from stackreel.daemon.query.selection import Selection
 QUERIES = {
     "folded": "query.profile:folded",
     "reel": "query.excerpt:reel",
+    "why": "query.why:why",
     "top": "query.top:top",
     "dump": "query.dump:dump",
     "gc": "query.collector:gc",

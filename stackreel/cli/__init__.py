@@ -13,6 +13,7 @@ from stackreel.config.errors import StackreelError, explain, printable
 # Name -> "module:attribute" of its click command in this package, in the order that --help lists them.
 COMMANDS: dict[str, str] = {
     # Answers
+    "why": "why:why",
     "top": "top:top",
     "dump": "dump:dump",
     "stalls": "delays:stalls",

@@ -5,19 +5,12 @@ from typing import Any
 
 import click
 
+from stackreel.cli.quantities import DURATION
 from stackreel.cli.select import Select, query_options, show
 from stackreel.cli.terminal import clock, count, culprit, duration, estimate, location, table
-from stackreel.config.units import Duration
 
 Answer = dict[str, Any]
 _LINES_SHOWN = 10
-
-
-def _microseconds(context: click.Context, parameter: click.Parameter, text: str) -> int:
-    try:
-        return max(1, round(Duration.parse(text) * 1e6))
-    except ValueError as error:
-        raise click.BadParameter(str(error)) from None
 
 
 def _options(threshold: str, limit: int, stacks: bool = True) -> Callable[[Any], Any]:
@@ -38,7 +31,8 @@ def _options(threshold: str, limit: int, stacks: bool = True) -> Callable[[Any],
             default=threshold,
             show_default=True,
             metavar="DURATION",
-            callback=_microseconds,
+            type=DURATION,
+            callback=lambda context, parameter, seconds: max(1, round(seconds * 1e6)),
             help="The shortest that counts.",
         )(command)
 
