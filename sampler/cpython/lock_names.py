@@ -1,0 +1,85 @@
+"""What a program calls a lock: found by following the names that the waiting code mentions."""
+
+import contextlib
+from collections import deque
+from collections.abc import Generator, Sequence
+
+from stackreel.sampler.cpython.live import LiveFrame, LiveFrames
+from stackreel.sampler.cpython.locks import Wanted, inner_lock, unwrap_cell
+from stackreel.sampler.cpython.objects import Objects
+from stackreel.sampler.linux.memory import Unreadable
+
+_MAX_FRAMES = 4
+_MAX_OBJECTS = 24  # looked into for each frame
+_MAX_NAME = 200
+
+
+def find_name(live: LiveFrames, frames: Sequence[LiveFrame], wanted: Wanted) -> Generator[None, None, str]:
+    """A global's or an attribute's name if there is one, else a local's, else "". Yields between steps."""
+    objects, subject = live.objects, wanted.subject
+    if not subject:
+        return ""
+    if wanted.kind == "import":
+        return "import " + objects.text(objects.attribute(subject, "name"))[:_MAX_NAME]
+    fallback = ""
+    callers = [f for f in frames[wanted.caller :] if not f.site.code.file.endswith("/contextlib.py")]
+    for frame in callers[:_MAX_FRAMES]:
+        with contextlib.suppress(Unreadable):
+            scope = objects.named_values(frame.globals)
+            mentioned = live.used_names(frame.site.code)
+            if names := [name for name, value in scope.items() if value == subject]:
+                name = min(names, key=lambda name: name not in mentioned)
+                # `_lock` alone would say little.
+                return (
+                    f"{objects.text(scope.get('__name__', 0))}.{name}".removeprefix("__main__.")
+                    if name[0] == "_"
+                    else name
+                )
+            variables = zip(live.local_names(frame.site.code), frame.locals, strict=False)
+            local = {name: unwrap_cell(objects, value) for name, value in variables if value}
+            fallback = fallback or next((name for name, value in local.items() if value == subject), "")
+            queue = deque([*((name, scope[name]) for name in mentioned if name in scope), *local.items()])
+            for _ in range(_MAX_OBJECTS):
+                if not queue:
+                    break
+                yield
+                with contextlib.suppress(Unreadable):
+                    if name := _look_into(objects, *queue.popleft(), subject, mentioned, queue):
+                        return name[:_MAX_NAME]
+    return fallback
+
+
+def _look_into(
+    objects: Objects,
+    label: str,
+    value: int,
+    subject: int,
+    mentioned: list[str],
+    queue: deque[tuple[str, int]],
+) -> str:
+    """The subject's name as a part of `value`. Parts that the code mentions join the queue."""
+    layout, symbols, kind = objects.layout, objects.symbols, objects.type_of(value)
+    if value != subject and inner_lock(objects, value) == subject:
+        return label
+    bases = {base.address for base in objects.lineage(kind)}
+    if symbols["PyDict_Type"] in bases and subject in objects.entries(value).values:
+        return f"{label}[]"  # the key is a value of the program's, which is never recorded
+    if kind.address in (symbols["PyList_Type"], symbols["PyTuple_Type"]):
+        return f"{label}[]" if subject in objects.items(value) else ""
+    if symbols["PyModule_Type"] in bases:
+        scopes = [(label, objects.named_values(objects.memory.word(value + layout.object_header)))]
+    else:
+        is_class = symbols["PyType_Type"] in bases
+        scopes = [] if is_class else [(kind.name, objects.attributes(value))]
+        for owner in objects.lineage(objects.type(value) if is_class else kind):
+            if owner.is_class:
+                scopes.append(
+                    (owner.name, objects.named_values(objects.memory.word(owner.address + layout.type_dict)))
+                )
+    for owner_name, parts in scopes:
+        for name, part in parts.items():
+            if part == subject:
+                return f"{owner_name}.{name}"
+            if name in mentioned:
+                queue.append((f"{owner_name}.{name}", part))
+    return ""

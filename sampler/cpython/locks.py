@@ -1,0 +1,253 @@
+"""What a blocked thread waits for, and which locks a thread holds (3.11+).
+
+The futex identifies the lock. Up to 3.13.0, and for RLock through 3.13, it is a semaphore to which the
+lock's first field points. Later a waiter parks on a semaphore on its own C stack, just after the address
+of the lock's first field (`struct wait_entry` in Python/parking_lot.c).
+
+A thread inside `with lock:` keeps the lock's `__exit__` on its value stack, which is the only trace that
+a plain Lock's holder leaves.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from stackreel.sampler.cpython.live import LiveFrame, LiveFrames, WithBlock, untagged
+from stackreel.sampler.cpython.objects import Objects, word_at
+from stackreel.sampler.linux.memory import Unreadable
+from stackreel.sampler.records import Frame
+
+SHARED_LOCK = "multiprocessing.Lock"
+_PRIMITIVES = {
+    "_thread.lock": "Lock",
+    "_thread.RLock": "RLock",
+    "_multiprocessing.SemLock": SHARED_LOCK,
+    "_queue.SimpleQueue": "Queue",
+}
+# Fields after the object's header, from Modules/_threadmodule.c and Modules/_multiprocessing/semaphore.c.
+_RLOCK_OWNER, _SEMLOCK_MAXIMUM = 8, 20
+
+# The standard library's classes and functions that wait on behalf of their caller.
+_WRAPPER_FILES = (
+    *("/threading.py", "/queue.py", "/concurrent/futures/_base.py"),
+    *(f"/multiprocessing/{name}.py" for name in ("synchronize", "queues", "pool")),
+)
+_WRAPPERS = {
+    **{name: name for name in ("Condition", "Event", "Semaphore", "Barrier", "Queue", "Future")},
+    **dict.fromkeys(("SimpleQueue", "_PySimpleQueue", "JoinableQueue"), "Queue"),
+    **dict.fromkeys(("wait", "as_completed", "_result_or_cancel", "ApplyResult", "IMapIterator"), "Future"),
+    "SemLock": "Semaphore",
+    "_RLock": "RLock",
+}
+_JOINS = ("Thread.join", "Thread._wait_for_tstate_lock")
+# Managers written in Python, by their `__exit__`, and the attribute that has the real lock.
+_MANAGERS = {
+    "Condition.__exit__": "_lock",
+    "SemLock.__exit__": "_semlock",
+    "_RLock.__exit__": "_block",
+    "_ModuleLockManager.__exit__": "_lock",
+}
+_GENERATOR_MANAGER = "_GeneratorContextManager.__exit__"
+_MAX_NESTING = 8
+_MAX_SLOTS_SEARCHED = 64
+
+
+class Wanted(NamedTuple):
+    kind: str
+    target: int = 0  # the object: a lock that can be held, a Thread or a Future
+    subject: int = 0  # the object as the program knows it, such as the Queue around that lock
+    caller: int = 0  # how many frames belong to the subject's own methods
+
+
+class Held(NamedTuple):
+    lock: int
+    took: tuple[Frame, ...]  # root first, down to the `with` statement
+
+
+def wanted(objects: Objects, frames: Sequence[LiveFrame], futex: int) -> Wanted:
+    """`frames` are those of a thread that sleeps on `futex`. The kind is "native" if no Python lock does."""
+    if not frames:
+        return Wanted("native")
+    leaf = frames[0]
+    if leaf.site.code.file.endswith("/threading.py"):
+        if leaf.site.code.name in _JOINS:
+            return Wanted("join", _self(objects, leaf))
+        if leaf.site.code.name == "_shutdown":
+            return Wanted("exit")
+    kind, lock = _primitive(objects, leaf, futex)
+    if leaf.site.code.name == "_ModuleLock.acquire":
+        module_lock = _self(objects, leaf)
+        if lock == objects.attribute(module_lock, "wakeup"):
+            return Wanted("import", module_lock, module_lock)
+
+    purpose, subject, caller = "", lock, 0
+    for frame in frames:
+        head, _, method = frame.site.code.name.partition(".")
+        if head not in _WRAPPERS or not frame.site.code.file.endswith(_WRAPPER_FILES):
+            break
+        purpose, caller = _WRAPPERS[head], caller + 1
+        subject = _self(objects, frame) if method else subject if head == "_result_or_cancel" else 0
+
+    # A Condition's waiter sleeps on a lock of its own, and only afterwards contends for the real one.
+    if leaf.site.code.name == "Condition.wait" and caller and (not lock or lock in leaf.locals):
+        return Wanted(purpose, subject if purpose == "Future" else 0, subject, caller)
+    if kind == SHARED_LOCK:
+        counts = objects.memory.integer(lock + objects.layout.object_header + _SEMLOCK_MAXIMUM) > 1
+        # The readers of an empty multiprocessing queue take turns at its lock.
+        if counts or (purpose == "Queue" and frames[caller - 1].site.code.name.endswith(".get")):
+            return Wanted(purpose or "Semaphore", 0, subject, caller)
+    return Wanted(kind, lock if kind != "Queue" else 0, subject, caller)
+
+
+def _self(objects: Objects, frame: LiveFrame) -> int:
+    return unwrap_cell(objects, frame.slot(0))
+
+
+def unwrap_cell(objects: Objects, value: int) -> int:
+    if value and objects.type_address(value) == objects.symbols["PyCell_Type"]:
+        return objects.memory.word(value + objects.layout.cell_value)
+    return value
+
+
+def _primitive(objects: Objects, leaf: LiveFrame, futex: int) -> tuple[str, int]:
+    layout = objects.layout
+    if layout.version >= (3, 13):
+        with contextlib.suppress(Unreadable):
+            lock = objects.memory.word(futex - 8) - layout.object_header
+            if not lock & 7 and (kind := kind_of(objects, lock)):
+                return kind, lock
+    # The slots above the top of the value stack are stale, which the match with the futex makes harmless.
+    slots = leaf.slots[leaf.site.code.local_count :][:_MAX_SLOTS_SEARCHED]
+    values = [value for value in dict.fromkeys(map(untagged, slots)) if value]
+    heads = objects.memory.gather([(value, layout.cfunction_self + 8) for value in values])
+    for value, head in zip(values, heads, strict=True):
+        with contextlib.suppress(Unreadable):
+            if head and _is_builtin(objects, word_at(head, layout.object_type)):
+                value = word_at(head, layout.cfunction_self)
+                head = objects.memory.read(value, layout.object_header + 8)
+            if head and word_at(head, layout.object_header) == futex and (kind := kind_of(objects, value)):
+                return kind, value
+    return "native", 0
+
+
+def _is_builtin(objects: Objects, kind: int) -> bool:
+    builtin = objects.symbols["PyCFunction_Type"]
+    return kind == builtin or objects.type(kind).base == builtin
+
+
+def kind_of(objects: Objects, address: int) -> str:
+    return next(
+        (_PRIMITIVES[t.name] for t in objects.lineage(objects.type_of(address)) if t.name in _PRIMITIVES), ""
+    )
+
+
+def owner_of(objects: Objects, kind: str, target: int) -> int:
+    """The pthread id that the object itself names, or 0."""
+    if kind == "RLock":
+        return objects.memory.word(target + objects.layout.object_header + _RLOCK_OWNER)
+    if kind in ("import", "join"):
+        owner = objects.attribute(target, "owner" if kind == "import" else "_ident")
+        return objects.integer(owner) if owner and owner != objects.symbols["_Py_NoneStruct"] else 0
+    return 0
+
+
+def runs_future(objects: Objects, frames: Sequence[LiveFrame], future: int) -> bool:
+    """Whether these are the frames of the pool thread that will complete `future`."""
+    return any(
+        frame.site.code.name == "_WorkItem.run"
+        and objects.attribute(_self(objects, frame), "future") == future
+        for frame in frames
+    )
+
+
+def held_locks(live: LiveFrames, frames: Sequence[LiveFrame]) -> list[Held]:
+    """The locks that a thread took with `with`, less any that it may have let go of inside the block."""
+    objects = live.objects
+    found: list[Held] = []
+    doubted: set[int] = set()
+    callers: tuple[Frame, ...] = ()
+    for frame in reversed(frames):
+        found += _held_in(live, frame, callers, found, doubted, _MAX_NESTING)
+        callers += (frame.site.frame,)
+        if found and frame.site.code.name in ("Condition.wait", "_RLock._release_save"):
+            doubted.add(inner_lock(objects, _self(objects, frame)))
+    return [held for held in found if held.lock not in doubted]
+
+
+def _held_in(
+    live: LiveFrames,
+    frame: LiveFrame,
+    callers: tuple[Frame, ...],
+    outer: list[Held],
+    doubted: set[int],
+    nesting: int,
+) -> list[Held]:
+    objects = live.objects
+    own: list[Held] = []
+    nested: list[Held] = []
+    for block in reversed(live.with_blocks(frame.site)):
+        took = (*callers, block.statement)
+        method, manager = _manager(objects, frame, block)
+        if method == _GENERATOR_MANAGER and nesting:
+            if inner := live.suspended(objects.attribute(manager, "gen")):
+                nested += _held_in(live, inner, took, outer + own + nested, doubted, nesting - 1)
+        elif method in _MANAGERS or not method:
+            if lock := inner_lock(objects, manager):
+                own.append(Held(lock, took))
+        elif outer or own or nested:
+            # A manager of the program's own may be one that lets go of a lock for the length of its block.
+            doubted.update(_inner_locks(objects, objects.attributes(manager).values()))
+    if (outer or own or nested) and (released := live.receivers(frame.site.code, "release")):
+        doubted.update(_locks_called(live, frame, released))
+    return own + nested
+
+
+def _locks_called(live: LiveFrames, frame: LiveFrame, names: set[str]) -> Iterator[int]:
+    """The locks that a function reaches under one of `names`; under any name if "" is among them."""
+    objects, code = live.objects, frame.site.code
+    used = live.used_names(code)
+    variables = zip(live.local_names(code), frame.locals, strict=False)
+    reached = [(name, unwrap_cell(objects, value)) for name, value in variables if value]
+    reached += [pair for pair in objects.named_values(frame.globals).items() if pair[0] in used]
+    if "" in names or not names.isdisjoint(used):
+        for _, value in itertools.islice(reached, _MAX_SLOTS_SEARCHED):  # it grows meanwhile
+            with contextlib.suppress(Unreadable):
+                reached += [pair for pair in objects.attributes(value).items() if pair[0] in used]
+    return _inner_locks(objects, (value for name, value in reached if name in names or "" in names))
+
+
+def _inner_locks(objects: Objects, values: Iterable[int]) -> Iterator[int]:
+    for value in values:
+        with contextlib.suppress(Unreadable):
+            yield inner_lock(objects, value)
+
+
+def inner_lock(objects: Objects, value: int) -> int:
+    """The lock that `value` is or wraps, or 0."""
+    for _ in range(3):
+        names = [kind.name for kind in objects.lineage(objects.type_of(value))] if value else []
+        if not _PRIMITIVES.keys().isdisjoint(names) or "_ModuleLock" in names:
+            return value
+        attribute = next(filter(None, (_MANAGERS.get(f"{name}.__exit__") for name in names)), None)
+        if not attribute:
+            break
+        value = objects.attribute(value, attribute)
+    return 0
+
+
+def _manager(objects: Objects, frame: LiveFrame, block: WithBlock) -> tuple[str, int]:
+    """The qualified name of the block's `__exit__`, or "" if it is written in C, and the manager."""
+    layout, word = objects.layout, objects.memory.word
+    method, manager = frame.slot(block.slot), 0
+    if layout.version >= (3, 14):
+        method, manager = frame.slot(block.slot - 1), method
+    kind = objects.type_address(method)
+    if kind == objects.symbols["PyMethod_Type"]:
+        method, manager = word(method + layout.method_function), word(method + layout.method_self)
+        kind = objects.type_address(method)
+    elif _is_builtin(objects, kind):
+        manager = word(method + layout.cfunction_self)
+    if kind != objects.symbols["PyFunction_Type"]:
+        return "", manager
+    return objects.text(word(word(method + layout.function_code) + layout.code_qualname)), manager
