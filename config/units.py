@@ -58,7 +58,7 @@ class Duration(float):
         for unit in "dhms":
             if self >= _SECONDS[unit] and self % _SECONDS[unit] == 0:
                 return f"{self / _SECONDS[unit]:.0f}{unit}"
-        return f"{self:g}s" if self >= 1 else f"{self * 1000:g}ms"
+        return f"{self:.12g}s" if self >= 1 else f"{self * 1000:.12g}ms"
 
 
 class Size(int):
@@ -87,4 +87,4 @@ class Share(float):
         raise _refuse('a percentage such as "2%"', value)
 
     def __str__(self) -> str:
-        return f"{self * 100:g}%"
+        return f"{self * 100:.12g}%"

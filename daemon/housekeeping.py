@@ -79,7 +79,11 @@ class Housekeeping:
                 self._due.clear()
                 pause = min(_LONGEST_PAUSE, max(1, self._store.settings.max_age / 10))
                 # Retention comes first as well, since a full disk has no room for the compressed copy.
-                for step in (self._enforce, lambda: close_ended(self._store), self._enforce):
+                for step in (
+                    self.enforce_retention,
+                    lambda: close_ended(self._store),
+                    self.enforce_retention,
+                ):
                     try:
                         await step()
                     except OSError as error:
@@ -90,7 +94,7 @@ class Housekeeping:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._due.wait(), pause)
 
-    async def _enforce(self) -> None:
+    async def enforce_retention(self) -> None:
         settings, stepped_at, now = self._store.settings, self._store.stepped_at, Clock.now()
         trusted = stepped_at is None or now.monotonic - stepped_at > _DISTRUST
         oldest = now.wall - int(settings.max_age * SECOND) if trusted else 0

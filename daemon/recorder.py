@@ -27,7 +27,6 @@ log = logging.getLogger(__name__)
 STUCK_TICKS = 5
 FIRST_SET_ASIDE = 60  # seconds; it doubles each time
 _RETRY_SECONDS = 5
-_HOPELESS = 3  # samplers in a row that never answered
 
 
 def plan_of(sampling: Sampling, account: str = "") -> Plan:
@@ -135,7 +134,8 @@ class Recorder:
 
     @property
     def healthy(self) -> bool:
-        return self._failures < _HOPELESS
+        """The sampler answers its drains."""
+        return bool(self.sampler) and not (self._failures or self._overdue)
 
     async def stop(self) -> None:
         for watched in self.processes.values():

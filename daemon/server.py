@@ -170,7 +170,7 @@ class Connection(asyncio.Protocol):
                     self._waiting.append(message)
                 case [0, int(), str(), list() | dict()]:
                     raise StackreelError(f"over {MAX_WAITING} requests are waiting; read the answers first")
-                case [2, str(), list()]:
+                case [2, _, _]:
                     pass  # some libraries announce themselves, and a notification takes no answer
                 case _:
                     raise StackreelError(_SHAPE)

@@ -155,7 +155,6 @@ class Daemon:
         self.recorder.tick()
         self.discovery.scan()
         self.meter.tick(now)
-        # The recorder replaces a stuck sampler by itself; systemd is for when even that does not help.
         if self._manager.ping_seconds and now >= self._ping_at and self.recorder.healthy:
             self._ping_at = now + self._manager.ping_seconds - TICK
             self._manager.notify("WATCHDOG=1")

@@ -9,9 +9,16 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import msgpack
+import pytest
+import zstandard
 from support import STACKREEL, wait_until
 
 from stackreel.client import Client, StackreelError
+from stackreel.daemon.store.blocks import split_blocks
+from stackreel.daemon.store.paths import find_chunks, list_owners
+
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to be other users or to mount")
 
 
 def stackreel(*arguments, status=0, prefix=(), **options):
@@ -35,6 +42,36 @@ def record(folder, *, pid=None, command=(), duration=None, rate=100, exact=False
     options = ["--rate", rate, *["--exact"] * exact, *(["--duration", duration] if duration else [])]
     stackreel("record", "-o", path, *options, *(["--pid", pid] if pid else ["--", *command]))
     return path
+
+
+def stored_chunks(directory):
+    """For each chunk in a store, its file and the records of its good blocks."""
+    for chunk in find_chunks(str(directory), list_owners(str(directory))):
+        with chunk.open() as file:
+            data = file.read()
+        if file.name.endswith(".reel"):
+            data = zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True).read()
+        records = msgpack.Unpacker(strict_map_key=False)
+        records.feed(b"".join(span.payload or b"" for span in split_blocks(data)))
+        yield chunk, list(records)
+
+
+def sampled_spans(directory, pid):
+    """The start and end of each of a process's batches of samples, in seconds of monotonic time."""
+    spans = []
+    for _, records in stored_chunks(directory):
+        keys = {record[1] for record in records if record[0] == "process" and record[2] == pid}
+        for kind, key, *fields in records:
+            if kind == "samples" and key in keys:
+                start, interval, ticks, missed = fields[:4]
+                spans.append((start / 1e6, (start + interval * (ticks + sum(missed[1::2]))) / 1e6))
+    return sorted(spans)
+
+
+def ask(target, order):
+    """Gives an order to tests/targets/family.py, and returns the pid that it answers with."""
+    print(order, file=target.stdin, flush=True)
+    return int(target.stdout.readline())
 
 
 class Daemon:
@@ -67,7 +104,7 @@ class Daemon:
         command = [*self._prefix, STACKREEL, "daemon", "--config", self.config]
         with open(self.log, "a") as log:
             self.process = subprocess.Popen(command, stderr=log, process_group=0, **self._options)
-        wait_until(self._answers, 60)
+        wait_until(self.answers, 60)
         return self
 
     def stop(self, number=signal.SIGTERM):
@@ -103,7 +140,13 @@ class Daemon:
         """Returns the process's row of `ps` once it has been sampled."""
         return wait_until(lambda: (process := self.processes().get(pid)) and process["rate"] and process, 60)
 
-    def _answers(self):
+    def reload(self):
+        """Sends SIGHUP, and waits for the log to say how it went."""
+        before = self.log.read_text().count(" settings")
+        os.kill(self.process.pid, signal.SIGHUP)
+        wait_until(lambda: self.log.read_text().count(" settings") > before)
+
+    def answers(self):
         assert self.process.poll() is None, self.log.read_text()
         with contextlib.suppress(StackreelError):
             return self.call("status")
