@@ -1,11 +1,11 @@
 """Says why a selection has no samples, and what to ask for instead."""
 
-import os
 from datetime import datetime
 
 from stackreel.daemon.query.recording import Recording
 from stackreel.daemon.query.selection import SECOND
 from stackreel.daemon.store.paths import list_chunks
+from stackreel.daemon.store.sources import is_folder
 
 _NAMED = 8
 
@@ -26,7 +26,7 @@ def explain_emptiness(recording: Recording) -> str:
     cause = f" ({'; '.join(reasons[:_NAMED])})" if reasons else ""
     if span := _recorded_span(recording):
         return f"nothing was recorded{when}{cause}; set --since and --until to a time{_span_text(*span)}"
-    if recording.paths and not any(os.path.isdir(str(path)) for path in recording.paths):
+    if recording.paths and not any(is_folder(path) for path in recording.paths):
         return f"the file holds no samples{cause}; record for longer, or a process that runs Python"
     return (
         f"nothing of yours has been recorded yet{cause}; `stackreel status` says which processes are covered"
@@ -34,7 +34,7 @@ def explain_emptiness(recording: Recording) -> str:
 
 
 def _recorded_span(recording: Recording) -> tuple[int, int | None] | None:
-    if folders := [str(path) for path in recording.paths if os.path.isdir(str(path))]:
+    if folders := [str(path) for path in recording.paths if is_folder(path)]:
         chunks = [chunk for folder in folders for chunk in list_chunks(folder)]
         if not chunks:
             return None

@@ -5,7 +5,6 @@ query's memory is what it keeps.
 """
 
 import copy
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -199,7 +198,7 @@ class Recording:
         for path in self.paths:
             if isinstance(path, Source):
                 yield path
-            elif os.path.isdir(path):
+            elif sources.is_folder(path):
                 yield from sources.plan_folder(path, *self.selection.span, summaries and self.use_summaries)
             else:
                 yield Source(path)

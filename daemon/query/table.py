@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, get_type_hints
 
@@ -12,6 +11,7 @@ from stackreel.config.errors import StackreelError
 from stackreel.daemon.query.emptiness import explain_emptiness
 from stackreel.daemon.query.recording import Progress, Recording
 from stackreel.daemon.query.selection import Selection
+from stackreel.daemon.store.sources import is_folder
 
 # "module:function" below stackreel.daemon. The function takes a Recording, then its options as annotated
 # keyword arguments, and returns a dictionary of plain data.
@@ -85,7 +85,7 @@ def execute(
     """Runs a query over .reel files or owners' folders. The answer also has "mode" and "coverage"."""
     query = find_query(name)
     arguments = _check_options(name, query, options or {})
-    selection = selection.with_defaults(whole=bool(paths) and not any(map(os.path.isdir, paths)))
+    selection = selection.with_defaults(whole=bool(paths) and not any(map(is_folder, paths)))
     if selection.span[0] >= selection.span[1]:
         raise StackreelError("the range ends before it begins; --since must be earlier than --until")
     recording = Recording(paths, selection, progress)

@@ -43,6 +43,13 @@ class Source(NamedTuple):
         return open(self.path, "rb")
 
 
+def is_folder(path: str | Source) -> bool:
+    """An owner's folder does not exist until something of theirs is recorded."""
+    if isinstance(path, Source):
+        return False
+    return os.path.isdir(path) or (os.path.basename(path).isdigit() and not os.path.exists(path))
+
+
 def summary_path(chunks: list[ChunkFile]) -> str:
     if len(chunks) == 1:
         return chunks[0].summary_path

@@ -13,6 +13,7 @@ import click
 
 from stackreel.cli import json_option, socket_option
 from stackreel.cli.times import Moment, parse_moment
+from stackreel.config.errors import StackreelError
 from stackreel.daemon.query.selection import AROUND, MODES, SECOND, Selection
 
 _OPTIONS = [
@@ -106,7 +107,11 @@ def ask(
     with _progress_line() as progress:
         if file is not None:
             from stackreel.daemon.query.table import execute
+            from stackreel.daemon.store.paths import list_chunks
+            from stackreel.daemon.store.sources import is_folder
 
+            if is_folder(file) and not list_chunks(file):
+                raise StackreelError(f"{file} holds no chunks; name a .reel file, or STORE/OWNER")
             gc.set_threshold(200_000)  # queries make many tuples and few cycles
             return execute(query, [file], selection, options, progress)
         from stackreel.client import Client

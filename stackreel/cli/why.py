@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from stackreel.cli.select import Select, query_options, show
-from stackreel.cli.terminal import clean, clock, culprit, duration, screen_width, table
+from stackreel.cli.terminal import clean, clock, culprit, duration, screen_width, table, width_of
 
 
 @click.command()
@@ -59,15 +59,18 @@ def _text(finding: dict[str, Any]) -> str:
 def _wrap(start: str, text: str) -> list[str]:
     if (width := screen_width()) is None:
         return [start + text]
-    indent = " " * min(len(start), width // 2)
-    return textwrap.wrap(text, width, initial_indent=start, subsequent_indent=indent, break_on_hyphens=False)
+    room = max(20, width - width_of(start)) // (2 if width_of(text) > len(text) else 1)
+    first, *rest = textwrap.wrap(text, room, break_on_hyphens=False) or [""]
+    return [start + first, *(" " * width_of(start) + line for line in rest)]
 
 
 def _next(findings: list[dict[str, Any]], select: Select) -> list[str]:
     if not findings:
         return ["top", *select.words(mode="wall")]
     first = findings[0]
-    select = select._replace(service=first["service"] or select.service, mode="cpu")
+    select = select._replace(mode="cpu")
+    if first["service"] and first["service"].isprintable() and not first["service"].startswith("-"):
+        select = select._replace(service=first["service"])
     if first["query"] == "top":
         return ["top", *select.words(mode="cpu" if first["kind"] == "cpu" else "wall")]
     if first["start"] and first["query"] != "hang":
