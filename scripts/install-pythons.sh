@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 
 conda=$(command -v micromamba || command -v mamba || command -v conda) ||
   { echo "this needs micromamba, mamba or conda on PATH" >&2; exit 1; }
-[ $# -gt 0 ] || set -- 3.8 3.9 3.10 3.11 3.12 3.13 3.14 3.15 3.13t 3.14t 3.15t
+[ $# -gt 0 ] || set -- 3.8 3.9 3.10 3.11 3.12 3.13 3.14 3.15 3.13t 3.14t
 
 for version in "$@"; do
   [ -x ".pythons/$version/bin/python" ] && continue

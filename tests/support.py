@@ -20,7 +20,7 @@ STACKREEL = str(Path(sys.executable).with_name("stackreel"))
 
 CURRENT = ["3.11", "3.12", "3.13", "3.14", "3.15"]
 OLD = ["3.8", "3.9", "3.10"]
-FREE_THREADED = ["3.13t", "3.14t", "3.15t"]
+FREE_THREADED = ["3.13t", "3.14t"]
 VERSIONS = OLD + CURRENT + FREE_THREADED
 
 

@@ -1,0 +1,90 @@
+"""A process's folder in /proc, held open so that a reused pid cannot stand in for it."""
+
+import os
+import re
+import resource
+import time
+
+from stackreel.sampler.linux.memory import Memory
+
+_SPARE_DESCRIPTORS = 64
+_SWITCHES = re.compile(rb"ctxt_switches:\s+(\d+)")
+_NAMESPACE_IDS = re.compile(rb"^NSpid:(.*)", re.MULTILINE)
+
+
+class Process:
+    """Methods raise ProcessLookupError or FileNotFoundError once the process or thread is gone."""
+
+    def __init__(self, pid: int, start_time: int) -> None:
+        self.pid = pid
+        self._tasks = os.open(f"/proc/{pid}/task", os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            self.memory = Memory(pid)
+        except OSError:
+            os.close(self._tasks)
+            raise
+        try:
+            if int(self._stat(pid)[19]) != start_time:
+                raise ProcessLookupError
+            self.in_other_namespace = len(self._namespace_ids(pid)) > 1
+        except OSError:
+            self.close()
+            raise
+        # What clock_getcpuclockid computes. The clock leaves out what a thread that is on a CPU right now
+        # has used since the scheduler's last tick, up to 10 ms.
+        self.cpu_clock = ~pid << 3 | 2
+
+    def cpu_time(self) -> int:
+        return time.clock_gettime_ns(self.cpu_clock)
+
+    def owner(self) -> int:
+        """The kernel gives the files of a setuid or non-dumpable process to root."""
+        return os.stat(f"{self.pid}/mem", dir_fd=self._tasks).st_uid
+
+    def thread_count(self) -> int:
+        return os.fstat(self._tasks).st_nlink - 2
+
+    def thread_ids(self) -> set[int]:
+        return set(map(int, os.listdir(self._tasks)))
+
+    def keep_open(self, tid: int, name: str) -> int:
+        """A descriptor for a thread's file, or -1 if descriptors are scarce: `read` always works."""
+        fd = os.open(f"{tid}/{name}", os.O_RDONLY, dir_fd=self._tasks)
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        if fd < min(limit // 2, limit - _SPARE_DESCRIPTORS):  # the lowest free number is always given
+            return fd
+        os.close(fd)
+        return -1
+
+    def read(self, tid: int, name: str) -> bytes:
+        fd = os.open(f"{tid}/{name}", os.O_RDONLY, dir_fd=self._tasks)
+        try:
+            return os.read(fd, 1 << 14)
+        finally:
+            os.close(fd)
+
+    def thread_name(self, tid: int) -> str:
+        return self.read(tid, "comm").removesuffix(b"\n").decode(errors="backslashreplace")
+
+    def own_id(self, tid: int) -> int:
+        """The id by which a thread knows itself."""
+        return int(self._namespace_ids(tid)[-1]) if self.in_other_namespace else tid
+
+    def is_stopped(self, tid: int) -> bool:
+        return self._stat(tid)[0] in (b"T", b"t")
+
+    def is_on_cpu(self, tid: int) -> bool:
+        """The kernel calls a queued thread running too. One on a CPU has been put there once more than taken off."""
+        left = sum(map(int, _SWITCHES.findall(self.read(tid, "status"))))
+        return int(self.read(tid, "schedstat").split()[2]) > left
+
+    def close(self) -> None:
+        self.memory.close()
+        os.close(self._tasks)
+
+    def _stat(self, tid: int) -> list[bytes]:
+        return self.read(tid, "stat").rpartition(b")")[2].split()
+
+    def _namespace_ids(self, tid: int) -> list[bytes]:
+        found = _NAMESPACE_IDS.search(self.read(tid, "status"))
+        return found[1].split() if found else [b"%d" % tid]

@@ -1,0 +1,253 @@
+"""A target's threads: which there are, what they are called, and which of them have run."""
+
+import contextlib
+import itertools
+import os
+import time
+from collections.abc import Iterable
+
+from stackreel.sampler.cpython.code import CodeCache
+from stackreel.sampler.cpython.interpreter import Interpreter, ThreadState, interpreter_addresses
+from stackreel.sampler.cpython.names import ThreadNames
+from stackreel.sampler.cpython.objects import Objects
+from stackreel.sampler.cpython.runtime import Runtime
+from stackreel.sampler.linux.memory import Unreadable
+from stackreel.sampler.linux.process import Process
+from stackreel.sampler.thread import Thread
+
+HIDDEN_NAME = "stackreel-agent"
+MAX_THREADS = 8192
+_MAX_NEW_AT_ONCE = 64
+
+
+class Roster:
+    def __init__(self, process: Process, runtime: Runtime) -> None:
+        self._process = process
+        self._runtime = runtime
+        self.objects = Objects(process.memory, runtime)
+        self.codes = CodeCache(self.objects)
+        self.interpreters: list[Interpreter] = []
+        self.max_frames = 512
+        self.gated = False  # one GIL guards every stack
+
+        self.threads: dict[int, Thread] = {}
+        self.by_state: dict[int, Thread] = {}
+        self.fresh: list[Thread] = []  # to be looked at in the next tick, whether they ran or not
+        self.departed: list[tuple[Thread, int]] = []  # with the tick at which each was missed
+        self.renamed: set[Thread] = set()
+        self.stale = True  # there may be threads that are not listed
+        self.runtime = 0  # nanoseconds that the threads were seen to use, departed ones included
+        self.tick = 0
+
+        self._lively: list[Thread] = []  # ran lately, and so are looked at first
+        self._dormant: list[Thread] = []
+        self._unexplained = 0  # of the process's CPU clock, when all threads were last read
+        self._by_own_id: dict[int, Thread] = {}
+        self._known_states: set[tuple[int, int]] = set()
+        self._places = itertools.count()
+        self._names: ThreadNames | None = None
+        self._unnamed: list[int] = []
+        self._enrolling = True
+        self._last_stranger = 0
+
+    def changed(self, active: list[Thread]) -> list[Thread]:
+        """The `active` threads, and the others that have been on a CPU since they were last read.
+
+        The process's CPU clock is the sum over its threads, so it says when to stop looking. It lags for a
+        thread that has only just got a CPU, but if that one ran Python, the GIL names it.
+        """
+        found = self.fresh + active
+        self.fresh = []
+        if len(self.threads) == 1:
+            self._read(self.threads.values(), found)
+            return list(dict.fromkeys(found))
+        clock = time.clock_gettime_ns(self._process.cpu_clock) - self._unexplained
+        if active:
+            self._read(active, [])
+        if lively_read := clock != self.runtime or not self.gated:
+            self._read(self._lively, found)
+        if clock > self.runtime:
+            count = len(found)
+            self._read(self._dormant, found)
+            for thread in found[count:]:
+                self._dormant.remove(thread)
+                self._lively.append(thread)
+            self.stale |= clock > self.runtime
+        elif self.gated and (self._dormant or not lively_read):
+            self._read_gil_holder(found)
+        self._unexplained += clock - self.runtime
+        return list(dict.fromkeys(found))
+
+    def _read(self, threads: Iterable[Thread], changed: list[Thread]) -> None:
+        pread, gone = os.pread, []
+        for thread in threads:
+            try:
+                line = pread(thread.schedstat_fd, 64, 0)
+            except OSError:
+                try:
+                    line = self._process.read(thread.tid, "schedstat") if thread.schedstat_fd < 0 else b""
+                except (FileNotFoundError, ProcessLookupError):
+                    line = b""
+            if line != thread.schedstat:
+                if not line:
+                    gone.append(thread)
+                    continue
+                thread.schedstat = line
+                runtime = int(line[: line.index(b" ")])
+                self.runtime += runtime - thread.runtime
+                thread.runtime = runtime
+                changed.append(thread)
+        for thread in gone:
+            self.remove(thread)
+
+    def _read_gil_holder(self, changed: list[Thread]) -> None:
+        holder = self._process.memory.word(self.interpreters[0].gil_range[0])
+        if thread := self.by_state.get(holder):
+            self._read([thread], changed)
+        else:
+            self.notice_holder(holder)
+
+    def notice_holder(self, state: int) -> None:
+        """The GIL's last holder is not listed: it is new, or has ended."""
+        if state != self._last_stranger:
+            self._last_stranger, self.stale = state, True
+
+    def refresh(self) -> None:
+        """Lists new threads and thread states. Leaves `stale` set if there are more than one call may take."""
+        self.stale = False
+        if self._process.thread_count() != len(self.threads):
+            self._list_threads()
+        try:
+            self._list_interpreters()
+            for interpreter in self.interpreters if not self.stale else ():
+                for state in reversed([*interpreter.thread_states(self._known_states)]):
+                    self._attach(interpreter, state)
+        except Unreadable:  # a list changed under us
+            self._known_states.clear()
+        self._enrolling &= self.stale
+
+    def _list_threads(self) -> None:
+        ids = self._process.thread_ids()
+        for tid in self.threads.keys() - ids:
+            self.remove(self.threads[tid])
+        new = sorted(ids - self.threads.keys())[: MAX_THREADS - len(self.threads)]
+        self.stale = len(new) > _MAX_NEW_AT_ONCE
+        for tid in new[:_MAX_NEW_AT_ONCE]:
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                own_id = self._process.own_id(tid)
+                thread = Thread(self._process, tid, next(self._places))
+                self.threads[tid] = self._by_own_id[own_id] = thread
+                thread.hidden = thread.name == HIDDEN_NAME
+                self._dormant.append(thread)
+                self._read([thread], [])
+                thread.billed = thread.runtime if self._enrolling else 0
+                self.renamed.add(thread)
+
+    def _list_interpreters(self) -> None:
+        addresses = interpreter_addresses(self.objects, self._runtime)
+        known = {interpreter.address: interpreter for interpreter in self.interpreters}
+        if addresses == list(known):
+            return
+        found = [known.get(a) or Interpreter(self.objects, self._runtime, self.codes, a) for a in addresses]
+        self.interpreters = [interpreter for interpreter in found if interpreter.gil]
+        for thread in self.threads.values():
+            if thread.copier and thread.copier.interpreter not in self.interpreters:
+                self.detach(thread)
+        self._known_states.clear()
+        alone = len(self.interpreters) == 1
+        self.gated = alone and not self._runtime.layout.free_threaded
+        counted = alone and self.interpreters[0].counts_code
+        if counted != self.codes.counted:
+            for thread in self.threads.values():
+                self.detach(thread)
+            self.codes.clear()
+            self.codes.counted = counted
+        self.limit_frames(self.max_frames)
+        self._names = ThreadNames(self.objects, addresses[0]) if addresses else None
+
+    def limit_frames(self, max_frames: int) -> None:
+        self.max_frames = max_frames
+        for interpreter in self.interpreters:
+            interpreter.max_frames = max_frames
+
+    def _attach(self, interpreter: Interpreter, state: ThreadState) -> None:
+        thread = self._by_own_id.get(state.native_id)
+        if thread is None and state.native_id:
+            self._list_threads()
+            thread = self._by_own_id.get(state.native_id)
+            leader = self.threads.get(self._process.pid)
+            if thread is None and leader and not leader.copier and len(self.threads) == 1:
+                thread = leader  # early 3.11 keeps the parent's id after a fork
+        if thread is None:
+            return
+        if (copier := thread.copier) and copier.state != state.address:
+            # Until a new thread runs, its state carries no id, or in 3.11 that of the thread that made it.
+            if copier.interpreter.has_state(copier.state, thread.serial):
+                return
+            self.detach(thread)
+        self._known_states.add((state.address, state.serial))
+        if not thread.copier:
+            if previous := self.by_state.get(state.address):
+                self.detach(previous)
+            if thread.syscall_fd < 0:
+                with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                    thread.syscall_fd = self._process.keep_open(thread.tid, "syscall")
+            thread.attach(interpreter, state)
+            self.by_state[state.address] = thread
+            self.fresh.append(thread)
+            self.renamed.add(thread)
+            self._unnamed.append(thread.ident)
+
+    def detach(self, thread: Thread) -> None:
+        if thread.copier:
+            self.by_state.pop(thread.copier.state, None)
+            self._known_states.discard((thread.copier.state, thread.serial))
+            thread.detach()
+
+    def remove(self, thread: Thread) -> None:
+        if self.threads.get(thread.tid) is not thread:
+            return
+        del self.threads[thread.tid]
+        self.detach(thread)
+        thread.close()
+        thread.wait, thread.schedstat = None, b""
+        self.departed.append((thread, self.tick))
+        self._lively = [other for other in self._lively if other is not thread]
+        self._dormant = [other for other in self._dormant if other is not thread]
+        self._by_own_id = {i: other for i, other in self._by_own_id.items() if other is not thread}
+        self.stale = True
+
+    @property
+    def has_unnamed(self) -> bool:
+        return bool(self._unnamed)
+
+    def read_names(self) -> None:
+        if self._names is None:
+            return
+        names = self._names.read(self._unnamed)
+        self._unnamed = []
+        for thread in self.by_state.values():
+            name = names.get(thread.ident) or (
+                "MainThread" if thread.tid == self._process.pid else thread.name
+            )
+            if name != thread.name:
+                thread.name, thread.hidden = name, thread.hidden or name == HIDDEN_NAME
+                self.renamed.add(thread)
+
+    def catch_up(self) -> None:
+        """Brings the CPU time of a lone thread up to date, which ticks may leave unread for a while."""
+        if len(self.threads) == 1:
+            self._read(self.threads.values(), self.fresh)
+
+    def sort_by_liveliness(self) -> None:
+        """Called before the threads' CPU time is billed, about once a second."""
+        threads = self.threads.values()
+        self._lively = [thread for thread in threads if thread.runtime != thread.billed]
+        self._dormant = [thread for thread in threads if thread.runtime == thread.billed]
+
+    def close(self) -> None:
+        for thread in self.threads.values():
+            thread.close()
+            self.departed.append((thread, self.tick))
+        self.threads.clear()
+        self.by_state.clear()

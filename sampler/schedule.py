@@ -1,0 +1,93 @@
+"""Which targets tick together, and the ticking itself."""
+
+import time
+import traceback
+
+from stackreel.sampler.cadence import Cadence
+from stackreel.sampler.target import GONE, Target
+
+_TIMED_EVERY = 13  # ticks
+
+
+class Group(Cadence):
+    """The targets of one rate share one wake-up for each tick."""
+
+    def __init__(self, interval: int, start: int, progress: memoryview) -> None:
+        super().__init__(interval, start)
+        self.targets: list[Target] = []
+        self.joining: list[Target] = []
+        self._progress = progress
+
+    def tick(self, now: int) -> None:
+        if self.joining:
+            self._admit()
+        number, progress = self.advance(now), self._progress
+        timed = number % _TIMED_EVERY == 1 or self.interval > 100_000_000
+        for target in self.targets:
+            progress[0] = target.key
+            try:
+                if timed:
+                    start = time.thread_time()
+                    target.ticker.tick(number)
+                    target.tick_cost += (time.thread_time() - start - target.tick_cost) / 4
+                else:
+                    target.ticker.tick(number)
+            except Exception as error:
+                self.leave(target)
+                fail(target, error)
+        progress[0] = 0
+
+    def leave(self, target: Target) -> None:
+        # New lists, since a tick may be going through the old ones.
+        self.targets = [other for other in self.targets if other is not target]
+        self.joining = [other for other in self.joining if other is not target]
+
+    def _admit(self) -> None:
+        """A target that comes from another rate waits for a slot that begins after its last one there."""
+        for target in self.joining:
+            if target.recorded_until <= self.slot:
+                self.leave(target)
+                try:
+                    target.join(self)
+                except GONE as error:
+                    fail(target, error)
+                else:
+                    self.targets.append(target)
+
+
+def fail(target: Target, error: Exception) -> None:
+    """Whatever one target's memory leads to, the others are still sampled."""
+    if not isinstance(error, GONE):
+        traceback.print_exception(error)
+    target.end(error)
+
+
+class Schedule:
+    def __init__(self, progress: memoryview) -> None:
+        self.groups: list[Group] = []
+        self._progress = progress
+        self._group_of: dict[Target, Group] = {}
+
+    def place(self, target: Target, rate: float) -> None:
+        """Has the target follow its plan at this rate from now on."""
+        interval = round(1e6 / rate) * 1000
+        self.remove(target)
+        target.rate = rate
+        group = next((group for group in self.groups if group.interval == interval), None)
+        if group is None:
+            now = time.monotonic_ns()
+            start = target.recorded_until if now - target.recorded_until < interval else now
+            self.groups.append(group := Group(interval, -(-start // 1000) * 1000, self._progress))
+        group.joining.append(target)
+        self._group_of[target] = group
+
+    def remove(self, target: Target) -> None:
+        if group := self._group_of.pop(target, None):
+            target.close_slice()
+            target.cadence = None
+            group.leave(target)
+        self.groups[:] = [group for group in self.groups if group.targets or group.joining]
+
+    def tidy(self) -> None:
+        for group in self.groups:
+            group.forget_before(min((target.first_tick for target in group.targets), default=group.ticks))

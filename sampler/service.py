@@ -1,0 +1,178 @@
+"""The sampler's one thread: ticks when they are due, and commands and chores in between."""
+
+import os
+import select
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import Any
+
+import msgpack
+
+from stackreel.sampler.budget import Throttle
+from stackreel.sampler.protocol import ADMINS, Command, Drain, Drained, Enroll, Plan, Report
+from stackreel.sampler.schedule import Schedule, fail
+from stackreel.sampler.slices import Record
+from stackreel.sampler.tables import Tables
+from stackreel.sampler.target import Target
+
+# Without drains buffers would grow for ever, so ticks are missed instead, as when the daemon is stopped.
+_PARK_AFTER = 10_000_000_000
+_BUDGET_PERIOD = 900_000_000
+
+Chore = Iterator[None]  # work in steps of a few hundred microseconds
+
+
+class Sampler:
+    def __init__(self, commands: int, answers: int, progress: memoryview) -> None:
+        """`progress` is one integer that the daemon can see: the key of the target being worked on."""
+        self._commands, self._answers, self._progress = commands, answers, progress
+        self._unpacker = msgpack.Unpacker()
+        self._orders: deque[list[Any]] = deque()
+        self._chores: deque[Chore] = deque()
+        self._schedule = Schedule(progress)
+        self._targets: dict[int, Target] = {}
+        self._refused: list[Report] = []
+        self._tables: dict[int, Tables] = {}
+        self._park_at = 0
+
+        self._throttles: dict[str, Throttle] = defaultdict(Throttle)
+        self._budget_mark = (time.monotonic_ns(), time.process_time(), 0.0)
+        self._drain_costs: list[float] = []
+
+    def run(self) -> None:
+        """Returns when the daemon closes the pipe."""
+        groups, chores, watched = self._schedule.groups, self._chores, [self._commands]
+        clock, wait_for, due_of = time.monotonic_ns, select.select, attrgetter("due")
+        while True:
+            if chores:
+                self._step()
+            now, group, timeout = clock(), None, None
+            if groups and now < self._park_at:
+                group = groups[0] if len(groups) == 1 else min(groups, key=due_of)
+                timeout = (group.due - now) * 1e-9 if group.due > now else 0
+            if wait_for(watched, (), (), 0 if chores else timeout)[0] and not self._receive():
+                return
+            if group and (now := clock()) >= group.due:
+                group.tick(now)
+
+    def _step(self) -> None:
+        chore = self._chores.popleft()
+        if next(chore, self) is not self:
+            self._chores.append(chore)
+        self._progress[0] = 0
+
+    def _receive(self) -> bool:
+        data = os.read(self._commands, 1 << 16)
+        self._unpacker.feed(data)
+        idle = not self._orders
+        self._orders += self._unpacker
+        if idle and self._orders:
+            self._chores.append(self._obey())
+        self._park_at = time.monotonic_ns() + _PARK_AFTER
+        return bool(data)
+
+    def _obey(self) -> Chore:
+        while self._orders:
+            command, *fields = self._orders[0]
+            if command == Command.DRAIN:
+                yield from self._drain(Drain(*fields))
+            elif command == Command.ENROLL:
+                yield from self._enroll(Enroll(*fields))
+            elif (target := self._targets.get(fields[0])) and not target.ended:
+                self._schedule.remove(target)
+                if command == Command.REPLAN:
+                    target.plan = Plan(*fields[1])
+                    self._schedule.place(target, self._rate(target))
+                else:
+                    target.end()
+            self._orders.popleft()
+
+    def _guarded(self, target: Target, chore: Chore) -> Chore:
+        try:
+            self._progress[0] = target.key
+            for _ in chore:
+                yield
+                self._progress[0] = target.key
+        except Exception as error:
+            fail(target, error)
+            self._schedule.remove(target)
+
+    def _enroll(self, order: Enroll) -> Chore:
+        self._progress[0] = order.key
+        try:
+            target = self._targets[order.key] = Target(order)
+        except OSError as error:
+            gone = isinstance(error, FileNotFoundError | ProcessLookupError)
+            problem = "" if gone else f"could not be opened ({error.strerror}); see docs/install.md"
+            self._refused.append(Report(order.key, ADMINS, 0.0, 0, 0, 0, 0, True, problem))
+            return
+        yield from self._guarded(target, target.prepare())
+        if not target.ended:
+            self._schedule.place(target, self._rate(target))
+
+    def _drain(self, order: Drain) -> Chore:
+        started = time.process_time()
+        for owner in order.fresh:
+            self._tables.pop(owner, None)
+        records: dict[int, list[Record]] = defaultdict(list)
+        reports, self._refused = self._refused, []
+        for target in list(self._targets.values()):
+            yield from self._guarded(target, self._drain_target(target, records, reports))
+            if len(target.roster.threads) > 8 or len(reports) % 8 == 0:
+                yield
+        for report in reports:
+            if report.ended and (ended := self._targets.pop(report.key, None)):
+                self._schedule.remove(ended)
+        self._schedule.tidy()
+
+        pack = msgpack.Packer().pack
+        packed = [
+            (owner, b"".join(map(pack, [*self._tables[owner].take_definitions(), *owned])))
+            for owner, owned in records.items()
+        ]
+        full = [owner for owner, tables in self._tables.items() if tables.is_full]
+        with open(self._answers, "wb", closefd=False) as answers:
+            answers.write(pack(Drained(packed, reports, full, [], [])))
+        self._drain_costs.append(time.process_time() - started)
+        self._keep_budgets(order.daemon_cpu)
+
+    def _drain_target(self, target: Target, records: dict[int, list[Record]], reports: list[Report]) -> Chore:
+        target.close_slice()
+        reports.append(target.report())
+        owner = target.take_owner()
+        tables = self._tables.get(owner) or self._tables.setdefault(owner, Tables())
+        yield from target.encode(tables, records[owner])
+
+    def _rate(self, target: Target) -> float:
+        plan = target.plan
+        return self._throttles[plan.account].rate(plan.rate, target.tick_cost) if plan.budget else plan.rate
+
+    def _keep_budgets(self, daemon_cpu: float) -> None:
+        then, own_before, daemon_before = self._budget_mark
+        now = time.monotonic_ns()
+        if now - then < _BUDGET_PERIOD:
+            return
+        own, seconds = time.process_time(), (now - then) / 1e9
+        self._budget_mark = (now, own, daemon_cpu)
+        # Drains beyond one a second were asked for by queries, and must not cost the recording its rate.
+        drains, self._drain_costs = self._drain_costs, []
+        spent = own - own_before - sum(drains) * max(0.0, 1 - seconds / len(drains))
+
+        accounts: dict[str, list[Target]] = defaultdict(list)
+        for target in self._targets.values():
+            if not target.ended:
+                accounts[target.plan.account].append(target)
+        weights = {
+            name: sum((t.tick_cost + 1e-6) * t.rate for t in owned) for name, owned in accounts.items()
+        }
+        for name, owned in accounts.items():
+            if budget := owned[0].plan.budget:
+                used = spent / seconds * weights[name] / sum(weights.values())
+                if not name:
+                    used += min((daemon_cpu - daemon_before) / seconds, budget / 3)
+                self._throttles[name].adjust(used, budget)
+                for target in owned:
+                    if (rate := self._rate(target)) != target.rate:
+                        self._schedule.place(target, rate)

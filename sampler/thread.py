@@ -1,0 +1,128 @@
+"""One thread of a target: what was last seen of it, and its buffer of samples."""
+
+import functools
+import os
+import time
+
+from stackreel.sampler.cpython.copier import COLLECTING, CONTEXT_VERSION, EPOCH, Copier, Copy
+from stackreel.sampler.cpython.interpreter import Interpreter, ThreadState
+from stackreel.sampler.cpython.walker import Walker
+from stackreel.sampler.linux.process import Process
+from stackreel.sampler.linux.syscalls import Wait
+from stackreel.sampler.records import CUT, GC, Activity, Frame, State
+
+SKIPPED = State(Activity.SKIPPED)
+# While a thread stays in one of these, with the same stack, its run goes on even though it ran.
+_LASTING = {Activity.PYTHON, Activity.NATIVE, Activity.GC, Activity.GIL, Activity.RUNNABLE, Activity.STOPPED}
+_PYTHON = Activity.PYTHON
+
+# The tick at which a run starts; its state; how many frames it shares with the run before; the frames
+# after those; `kept`, as in ThreadRuns.
+Change = tuple[int, State, int, tuple[Frame, ...], int]
+
+
+class Thread:
+    __slots__ = (
+        "_abridged", "_context_version", "_depth", "_leaf", "billed", "boosts", "changes", "copier",
+        "hidden", "ident", "name", "pending", "place", "runtime", "schedstat", "schedstat_fd", "serial",
+        "state", "syscall", "syscall_fd", "tid", "wait", "walker",
+    )  # fmt: skip
+
+    def __init__(self, process: Process, tid: int, place: int) -> None:
+        self.tid = tid
+        self.place = place  # in the round robin
+        self.name = process.thread_name(tid)
+        self.hidden = False
+        self.schedstat_fd = process.keep_open(tid, "schedstat")
+        self.syscall_fd = -1
+        self.schedstat = b""  # changes whenever the thread gets or leaves a CPU
+        self.runtime = self.billed = 0  # nanoseconds: in all, and as far as recorded
+        self.syscall = b""
+        self.wait: Wait | None = None  # None while the kernel calls it running
+
+        self.copier: Copier | None = None  # None while it has no Python thread state
+        self.walker: Walker | None = None
+        self.serial = self.ident = 0
+
+        self.pending: list[tuple[int, State, Copy, int]] = []  # not decoded yet: tick, state, copy, mode
+        self.changes: list[Change] = []
+        self.boosts: list[tuple[int, int]] = []  # tick, extra microseconds
+        self.state: State | None = None  # of the open run, apart from what holds only for its start
+        self._context_version = self._depth = 0
+        self._leaf: tuple[Frame, ...] = ()
+        self._abridged = True
+
+    def attach(self, interpreter: Interpreter, state: ThreadState) -> None:
+        self.settle()
+        self.copier, self.walker = Copier(interpreter, state.address), Walker(interpreter)
+        self.serial, self.ident = state.serial, state.ident
+
+    def detach(self) -> None:
+        self.settle()
+        self.copier = self.walker = None
+
+    def settle(self) -> None:
+        """Decodes the pending copies, and starts a run for each that differs from the one before."""
+        if not self.pending or self.copier is None or (walker := self.walker) is None:
+            return
+        interpreter = self.copier.interpreter
+        now = 0 if interpreter.codes.counted else time.monotonic_ns()
+        frames, max_frames = walker.frames, interpreter.max_frames
+        for tick, state, copy, mode in self.pending:
+            status = copy[2]
+            common, kept = walker.walk(copy, now or status[EPOCH], mode)
+            depth, leaf = len(frames), tuple(frames[-1:])
+            if status[COLLECTING] and state[0] is _PYTHON:
+                state = _variant(state, Activity.GC, False)
+                leaf += (GC,)
+            start = state
+            if status[CONTEXT_VERSION] != self._context_version:
+                self._context_version = status[CONTEXT_VERSION]
+                start = _variant(state, state[0], True)
+            elif (
+                kept == depth == self._depth
+                and state == self.state
+                and leaf == self._leaf
+                and state[0] in _LASTING
+            ):
+                continue
+            self.state, self._depth, self._leaf = state, depth, leaf
+            if depth > max_frames:
+                head = max_frames // 2
+                shown = (*frames[:head], CUT, *frames[depth - (max_frames - head) :], *leaf[1:])
+                self.changes.append(
+                    (tick, start, 0, shown, max_frames + 1 if kept == depth else min(kept, head))
+                )
+                self._abridged = True
+                continue
+            if self._abridged:
+                common, self._abridged = 0, False
+            self.changes.append((tick, start, common, (*frames[common:], *leaf[1:]), kept))
+        self.pending.clear()
+
+    def restate(self, tick: int, state: State) -> None:
+        """Corrects the state of this tick's sample, which has been decoded."""
+        if self.changes and self.changes[-1][0] == tick:
+            _, old, *stack = self.changes[-1]
+            self.changes[-1] = (tick, _variant(state, state.activity, old.turned), *stack)  # type: ignore[assignment]
+        elif not self._abridged:
+            self.changes.append((tick, state, self._depth, (), self._depth))
+        self.state = state
+
+    def record_without_stack(self, tick: int, state: State, frames: tuple[Frame, ...] = ()) -> None:
+        self.settle()
+        if state != self.state or frames != self._leaf or self._depth >= 0:
+            self.changes.append((tick, state, 0, frames, 0))
+            self.state, self._depth, self._leaf, self._abridged = state, -1, frames, True
+
+    def close(self) -> None:
+        self.detach()
+        for fd in (self.schedstat_fd, self.syscall_fd):
+            if fd >= 0:
+                os.close(fd)
+        self.schedstat_fd = self.syscall_fd = -1
+
+
+@functools.cache
+def _variant(state: State, activity: Activity, turned: bool) -> State:
+    return state._replace(activity=activity, turned=turned)

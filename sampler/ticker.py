@@ -1,0 +1,274 @@
+"""One tick of one process: find the threads that changed, classify them, choose, and copy their stacks."""
+
+import os
+import time
+from collections.abc import Callable
+from operator import attrgetter
+
+from stackreel.sampler.cpython.copier import (
+    EPOCH,
+    HOLDER,
+    LOCKED,
+    SWITCHES,
+    Copier,
+    Copy,
+)
+from stackreel.sampler.cpython.walker import HELD, MOVING, WAITING
+from stackreel.sampler.linux.hold import CannotHold, held
+from stackreel.sampler.linux.memory import Unreadable
+from stackreel.sampler.linux.process import Process
+from stackreel.sampler.linux.syscalls import RUNNING, Wait, parse_wait
+from stackreel.sampler.protocol import Plan
+from stackreel.sampler.records import CUT, Activity, State
+from stackreel.sampler.roster import Roster
+from stackreel.sampler.round_robin import Cursor
+from stackreel.sampler.thread import SKIPPED, Thread
+
+_PYTHON = State(Activity.PYTHON, gil=True)
+_PYTHON_WITHOUT_GIL = State(Activity.PYTHON)
+_NATIVE = State(Activity.NATIVE)
+_RUNNABLE = State(Activity.RUNNABLE)
+_RUNNABLE_WITH_GIL = State(Activity.RUNNABLE, gil=True)
+_GIL_WAIT = Wait(State(Activity.GIL, "futex"))
+_STOPPED = Wait(State(Activity.STOPPED))
+
+_STATE_AGE = 0.19  # seconds; no thread's state gets older
+_BATCH = 24  # copies decoded in one go; at low rates caches are cold, and a batch costs a third as much
+_STARVED_AFTER = 12_000_000  # nanoseconds; the scheduler counts a running thread's time more often
+_MAX_CACHED_WAITS = 2048
+
+
+class Ticker:
+    """`tick` is one of three functions: the full one, or a short cut that returns to it when in doubt.
+
+    Those raise Unreadable or OSError when the process has gone.
+    """
+
+    def __init__(self, process: Process, roster: Roster) -> None:
+        self._process = process
+        self._roster = roster
+        self.tick: Callable[[int], None] = self._full_tick
+        self.suspensions: list[tuple[int, int, int]] = []  # when, which thread, for how long
+        self.problem = ""
+        self.stopped = False
+        self._active: list[Thread] = []  # running when last seen, or waiting for their turn
+        self._running_cursor, self._waiting_cursor, self._refresh_cursor = (
+            Cursor[Thread](attrgetter("place")) for _ in range(3)
+        )
+        self._waits: dict[bytes, Wait] = {}
+        self._next_refresh = 0
+        self._epoch = -1
+        self._progress: dict[
+            Thread, tuple[int, int, bytes]
+        ] = {}  # of running threads: when, runtime, schedstat
+
+    def follow(self, plan: Plan, interval: int) -> None:
+        self._plan, self._interval = plan, interval
+        self._refresh_ticks = max(1, int(_STATE_AGE * plan.rate) - 1)
+        self._smallest_limit = min(plan.max_running_threads or 1 << 30, plan.max_waiting_threads or 1 << 30)
+        self._next_refresh = 0
+        self._exact = plan.exact
+        self.problem = ""
+        self.tick = self._full_tick
+        self._roster.limit_frames(plan.max_frames)
+
+    def look_again(self) -> None:
+        """Leaves any short cut, after the roster was changed from outside a tick."""
+        self.tick = self._full_tick
+
+    def _full_tick(self, tick: int) -> None:
+        roster = self._roster
+        roster.tick = tick
+        changed = roster.changed(self._active)
+        if roster.stale:
+            roster.refresh()
+            changed = list(dict.fromkeys(changed + roster.fresh))
+            roster.fresh = []
+        if tick >= self._next_refresh:
+            self._refresh_states(tick, changed)
+        if changed:
+            self._sample(tick, changed)
+        if len(roster.threads) == 1 and not self._active and not roster.stale:
+            self._rest(*roster.threads.values())
+
+    def _rest(self, thread: Thread) -> None:
+        """The only thread waits. Until the scheduler says that it ran, nothing can have changed."""
+        fd, seen, until, pread = thread.schedstat_fd, thread.schedstat, self._next_refresh, os.pread
+
+        def tick(number: int) -> None:
+            if number >= until or pread(fd, 64, 0) != seen:
+                self.tick = self._full_tick
+                self._full_tick(number)
+
+        if fd >= 0:
+            self.tick = tick
+
+    def _ride(self, thread: Thread, copier: Copier, status: tuple[int, ...], until: int) -> None:
+        """The only thread keeps a CPU busy. While it keeps the GIL too, a copy is the whole tick."""
+        take, append = copier.take, thread.pending.append
+        switches, epoch = status[SWITCHES], status[EPOCH] if copier.interpreter.counts_code else None
+
+        def tick(number: int) -> None:
+            if number < until:
+                copy = take()
+                now = copy[2]
+                if now[LOCKED] and now[SWITCHES] == switches and epoch in (None, now[EPOCH]):
+                    append((number, _PYTHON, copy, MOVING))
+                    return
+            self.tick = self._full_tick
+            self._full_tick(number)
+
+        self.tick = tick
+
+    def _refresh_states(self, tick: int, changed: list[Thread]) -> None:
+        """A thread that was woken and has not got a CPU yet shows in no counter, so all are asked in turn."""
+        threads = list(self._roster.by_state.values())
+        rounds = min(self._refresh_ticks, 1 + len(threads) // 64)
+        self._next_refresh = tick + self._refresh_ticks // rounds
+        if rounds > 1:
+            count = min(-(-len(threads) // rounds), 4 * self._plan.max_waiting_threads or len(threads))
+            threads = self._refresh_cursor.choose(threads, count)[0]
+        already = set(changed)
+        changed += [t for t in threads if t not in already and not t.hidden and self._syscall(t) != t.syscall]
+
+    def _syscall(self, thread: Thread) -> bytes:
+        try:
+            if thread.syscall_fd >= 0:
+                return os.pread(thread.syscall_fd, 192, 0)
+            return self._process.read(thread.tid, "syscall")
+        except (FileNotFoundError, ProcessLookupError):
+            return b""
+
+    def _sample(self, tick: int, changed: list[Thread]) -> None:
+        running, waiting, waits = [], [], self._waits
+        for thread in changed:
+            if thread.hidden or not (thread.copier or thread.state) or not thread.schedstat:
+                continue
+            line = thread.syscall = self._syscall(thread)
+            if line == RUNNING:
+                thread.wait = None
+                running.append(thread)
+            elif line:
+                thread.wait = waits.get(line) or self._classify(thread, line)
+                waiting.append(thread)
+            else:
+                self._roster.remove(thread)
+        if self.stopped and running:
+            self.stopped = False
+            self._waits.clear()
+        self._active = running.copy()
+        if len(changed) > self._smallest_limit:
+            running = self._choose(tick, running, self._running_cursor, self._plan.max_running_threads)
+            waiting = self._choose(tick, waiting, self._waiting_cursor, self._plan.max_waiting_threads)
+        for thread in running + waiting:
+            self._visit(tick, thread)
+        if len(self._progress) > len(self._active):
+            self._progress = {t: seen for t, seen in self._progress.items() if t.wait is None and t.schedstat}
+
+    def _classify(self, thread: Thread, line: bytes) -> Wait:
+        wait = parse_wait(line)
+        if self.stopped or (not wait.state.call and self._process.is_stopped(thread.tid)):
+            return _STOPPED
+        for interpreter in self._roster.interpreters:
+            if 0 <= wait.futex - interpreter.gil < interpreter.layout.gil_size:
+                wait = _GIL_WAIT
+        if len(self._waits) >= _MAX_CACHED_WAITS:
+            self._waits.clear()
+        if wait.state.call:
+            self._waits[line] = wait
+        return wait
+
+    def check_stopped(self) -> None:
+        """A thread that is stopped inside a system call still shows that call."""
+        stopped = not self._active and self._process.is_stopped(self._process.pid)
+        if stopped != self.stopped:
+            self.stopped = stopped
+            self._waits.clear()
+            self._roster.fresh += self._roster.by_state.values()
+
+    def _choose(self, tick: int, threads: list[Thread], cursor: Cursor[Thread], limit: int) -> list[Thread]:
+        """Those visited share the time of those skipped, so a limit costs resolution and skews no share."""
+        if not 0 < limit < len(threads):
+            return threads
+        chosen, skipped = cursor.choose(threads, limit)
+        boost = (tick, round(self._interval / 1000 * len(skipped) / limit))
+        for thread in chosen:
+            thread.boosts.append(boost)
+        for thread in skipped:
+            thread.record_without_stack(tick, SKIPPED)
+            if thread.wait:
+                self._active.append(thread)
+        return chosen
+
+    def _visit(self, tick: int, thread: Thread) -> None:
+        wait, copier, roster = thread.wait, thread.copier, self._roster
+        state = wait[0] if wait else _NATIVE
+        if copier is None:
+            thread.record_without_stack(tick, state)
+            return
+        try:
+            copy = copier.take()
+        except Unreadable:
+            if not self._process.memory.is_alive():
+                raise
+            thread.record_without_stack(tick, state, (CUT,))
+            if copier.interpreter.has_state(copier.state, thread.serial):
+                roster.fresh.append(thread)
+            else:
+                roster.detach(thread)
+            return
+        status = copy[2]
+        if status[HOLDER] not in roster.by_state:
+            roster.notice_holder(status[HOLDER])
+        if status[LOCKED] and status[HOLDER] == copier.state:
+            if wait is None or self._syscall(thread) == RUNNING:
+                self._visit_running(tick, thread, copier, copy, _PYTHON)
+                return
+            state = state._replace(gil=True) if wait is not _GIL_WAIT else state
+        elif wait is None and copier.interpreter.layout.free_threaded:
+            self._visit_running(tick, thread, copier, copy, _PYTHON_WITHOUT_GIL)
+            return
+        thread.pending.append((tick, state, copy, WAITING))
+        thread.settle()
+        if thread.walker and thread.walker.placed:
+            site = thread.walker.placed[-1][0]
+            if wait:
+                site.waits |= wait is not _GIL_WAIT
+            elif site.waits and not self._process.is_on_cpu(thread.tid):
+                thread.restate(tick, _RUNNABLE)  # just woken: its CPU time is not the sleep's
+
+    def _visit_running(self, tick: int, thread: Thread, copier: Copier, copy: Copy, state: State) -> None:
+        if thread.wait:  # it woke after it was classified
+            thread.wait = None
+            self._active.append(thread)
+        now, mode = time.monotonic_ns(), MOVING
+        since, runtime, schedstat = self._progress.get(thread) or (now, thread.runtime, b"")
+        if schedstat != thread.schedstat:
+            self._progress[thread] = (now, thread.runtime, thread.schedstat)
+        elif now - since > _STARVED_AFTER:
+            state = _RUNNABLE_WITH_GIL if state.gil else _RUNNABLE
+        if self._exact:
+            try:
+                copy, duration = held(thread.tid, copier.take)
+            except CannotHold as error:
+                self._exact = False
+                self.problem = (
+                    f"cannot hold its threads ({error}), so samples are not exact; detach any debugger, and"
+                    " under systemd allow ptrace with the drop-in in docs/install.md"
+                )
+            except (ProcessLookupError, Unreadable):
+                pass
+            else:
+                mode = HELD
+                self.suspensions.append((now, thread.tid, duration))
+        pending, status = thread.pending, copy[2]
+        pending.append((tick, state, copy, mode))
+        calm = copier.interpreter.codes.is_calm(now)
+        if copier.interpreter.counts_code:
+            calm, self._epoch = calm and status[EPOCH] == self._epoch, status[EPOCH]
+        batch = min(_BATCH, int(_STATE_AGE * 1e9) // self._interval)
+        if not calm or tick - pending[0][0] >= batch - 1:
+            thread.settle()
+        busy = thread.runtime - runtime > 0.7 * (now - since) > 0
+        if calm and busy and state is _PYTHON and not self._exact and len(self._roster.threads) == 1:
+            self._ride(thread, copier, status, tick + batch)
