@@ -13,7 +13,7 @@ from stackreel.sampler.cpython.objects import Objects
 from stackreel.sampler.cpython.runtime import Runtime
 from stackreel.sampler.linux.memory import Unreadable
 from stackreel.sampler.linux.process import Process
-from stackreel.sampler.thread import Thread
+from stackreel.sampler.thread import LabelTask, Thread
 
 HIDDEN_NAME = "stackreel-agent"
 MAX_THREADS = 8192
@@ -38,6 +38,8 @@ class Roster:
         self.stale = True  # there may be threads that are not listed
         self.runtime = 0  # nanoseconds that the threads were seen to use, departed ones included
         self.tick = 0
+        self.label_task: LabelTask | None = None
+        self.eager_until = 0  # until then, copies are decoded as soon as they are taken
 
         self._lively: list[Thread] = []  # ran lately, and so are looked at first
         self._dormant: list[Thread] = []
@@ -193,6 +195,7 @@ class Roster:
                 with contextlib.suppress(FileNotFoundError, ProcessLookupError):
                     thread.syscall_fd = self._process.keep_open(thread.tid, "syscall")
             thread.attach(interpreter, state)
+            thread.label_task = self.label_task
             self.by_state[state.address] = thread
             self.fresh.append(thread)
             self.renamed.add(thread)

@@ -11,6 +11,7 @@ from typing import Any
 import msgpack
 
 from stackreel.sampler.budget import Throttle
+from stackreel.sampler.inspections import Inspections
 from stackreel.sampler.protocol import ADMINS, Command, Drain, Drained, Enroll, Plan, Report
 from stackreel.sampler.schedule import Schedule, fail
 from stackreel.sampler.slices import Record
@@ -36,6 +37,7 @@ class Sampler:
         self._refused: list[Report] = []
         self._tables: dict[int, Tables] = {}
         self._park_at = 0
+        self._inspections = Inspections(self._guarded)
 
         self._throttles: dict[str, Throttle] = defaultdict(Throttle)
         self._budget_mark = (time.monotonic_ns(), time.process_time(), 0.0)
@@ -45,6 +47,7 @@ class Sampler:
         """Returns when the daemon closes the pipe."""
         groups, chores, watched = self._schedule.groups, self._chores, [self._commands]
         clock, wait_for, due_of = time.monotonic_ns, select.select, attrgetter("due")
+        agendas = self._inspections.locks, self._inspections.tasks
         while True:
             if chores:
                 self._step()
@@ -56,6 +59,9 @@ class Sampler:
                 return
             if group and (now := clock()) >= group.due:
                 group.tick(now)
+                for agenda in agendas:
+                    if now >= agenda.due:
+                        chores.append(agenda.start(now))
 
     def _step(self) -> None:
         chore = self._chores.popleft()
@@ -108,6 +114,7 @@ class Sampler:
             problem = "" if gone else f"could not be opened ({error.strerror}); see docs/install.md"
             self._refused.append(Report(order.key, ADMINS, 0.0, 0, 0, 0, 0, True, problem))
             return
+        self._inspections.watch(target)
         yield from self._guarded(target, target.prepare())
         if not target.ended:
             self._schedule.place(target, self._rate(target))
@@ -119,12 +126,15 @@ class Sampler:
         records: dict[int, list[Record]] = defaultdict(list)
         reports, self._refused = self._refused, []
         for target in list(self._targets.values()):
+            if target.key in order.tasks:
+                yield from self._inspections.list_tasks(target)
             yield from self._guarded(target, self._drain_target(target, records, reports))
             if len(target.roster.threads) > 8 or len(reports) % 8 == 0:
                 yield
         for report in reports:
             if report.ended and (ended := self._targets.pop(report.key, None)):
                 self._schedule.remove(ended)
+                self._inspections.forget(report.key)
         self._schedule.tidy()
 
         pack = msgpack.Packer().pack
@@ -134,7 +144,7 @@ class Sampler:
         ]
         full = [owner for owner, tables in self._tables.items() if tables.is_full]
         with open(self._answers, "wb", closefd=False) as answers:
-            answers.write(pack(Drained(packed, reports, full, [], [])))
+            answers.write(pack(Drained(packed, reports, full, self._inspections.take_deadlocks(), [])))
         self._drain_costs.append(time.process_time() - started)
         self._keep_budgets(order.daemon_cpu)
 
@@ -143,7 +153,9 @@ class Sampler:
         reports.append(target.report())
         owner = target.take_owner()
         tables = self._tables.get(owner) or self._tables.setdefault(owner, Tables())
+        fresh = target.key not in tables.processes
         yield from target.encode(tables, records[owner])
+        self._inspections.encode(target, tables, fresh, records[owner])
 
     def _rate(self, target: Target) -> float:
         plan = target.plan

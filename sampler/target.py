@@ -34,7 +34,7 @@ class _Slice(NamedTuple):
 class Target:
     def __init__(self, order: Enroll) -> None:
         """Raises OSError if the process has gone or may not be read."""
-        self.key = order.key
+        self.key, self.service = order.key, order.service
         self.plan = Plan(*order.plan)
         self.rate = self.plan.rate
         self.runtime = Runtime.from_wire(order.runtime)

@@ -3,10 +3,11 @@
 import functools
 import os
 import time
+from collections.abc import Callable
 
-from stackreel.sampler.cpython.copier import COLLECTING, CONTEXT_VERSION, EPOCH, Copier, Copy
+from stackreel.sampler.cpython.copier import COLLECTING, CONTEXT_VERSION, EPOCH, EXC_INFO, Copier, Copy
 from stackreel.sampler.cpython.interpreter import Interpreter, ThreadState
-from stackreel.sampler.cpython.walker import Walker
+from stackreel.sampler.cpython.walker import Placed, Walker
 from stackreel.sampler.linux.process import Process
 from stackreel.sampler.linux.syscalls import Wait
 from stackreel.sampler.records import CUT, GC, Activity, Frame, State
@@ -19,13 +20,38 @@ _PYTHON = Activity.PYTHON
 # The tick at which a run starts; its state; how many frames it shares with the run before; the frames
 # after those; `kept`, as in ThreadRuns.
 Change = tuple[int, State, int, tuple[Frame, ...], int]
+# From a thread state, its stack, and whether that is the newest sample, to the name of the running task.
+LabelTask = Callable[[int, list[Placed], bool], str]
 
 
 class Thread:
     __slots__ = (
-        "_abridged", "_context_version", "_depth", "_leaf", "billed", "boosts", "changes", "copier",
-        "hidden", "ident", "name", "pending", "place", "runtime", "schedstat", "schedstat_fd", "serial",
-        "state", "syscall", "syscall_fd", "tid", "wait", "walker",
+        "_abridged",
+        "_context_version",
+        "_depth",
+        "_leaf",
+        "_task",
+        "billed",
+        "boosts",
+        "changes",
+        "copier",
+        "hidden",
+        "ident",
+        "label_task",
+        "name",
+        "pending",
+        "place",
+        "quiet",
+        "runtime",
+        "schedstat",
+        "schedstat_fd",
+        "serial",
+        "state",
+        "syscall",
+        "syscall_fd",
+        "tid",
+        "wait",
+        "walker",
     )  # fmt: skip
 
     def __init__(self, process: Process, tid: int, place: int) -> None:
@@ -43,6 +69,9 @@ class Thread:
         self.copier: Copier | None = None  # None while it has no Python thread state
         self.walker: Walker | None = None
         self.serial = self.ident = 0
+        self.quiet: list[Frame] = []  # a stack whose waits are known to be for a condition
+        self.label_task: LabelTask | None = None
+        self._task = (0, "")  # a context version, and the task that ran in it
 
         self.pending: list[tuple[int, State, Copy, int]] = []  # not decoded yet: tick, state, copy, mode
         self.changes: list[Change] = []
@@ -75,6 +104,12 @@ class Thread:
             if status[COLLECTING] and state[0] is _PYTHON:
                 state = _variant(state, Activity.GC, False)
                 leaf += (GC,)
+            if status[EXC_INFO] != self.copier.no_generator and self.label_task:
+                if status[CONTEXT_VERSION] != self._task[0]:
+                    label = self.label_task(self.copier.state, walker.placed, copy is self.pending[-1][2])
+                    self._task = (status[CONTEXT_VERSION], label)
+                if self._task[1]:
+                    state = _in_task(state, self._task[1])
             start = state
             if status[CONTEXT_VERSION] != self._context_version:
                 self._context_version = status[CONTEXT_VERSION]
@@ -123,6 +158,11 @@ class Thread:
         self.schedstat_fd = self.syscall_fd = -1
 
 
-@functools.cache
+@functools.lru_cache(1024)
+def _in_task(state: State, task: str) -> State:
+    return state._replace(task=task)
+
+
+@functools.lru_cache(1024)
 def _variant(state: State, activity: Activity, turned: bool) -> State:
     return state._replace(activity=activity, turned=turned)

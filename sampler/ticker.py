@@ -18,6 +18,7 @@ from stackreel.sampler.linux.hold import CannotHold, held
 from stackreel.sampler.linux.memory import Unreadable
 from stackreel.sampler.linux.process import Process
 from stackreel.sampler.linux.syscalls import RUNNING, Wait, parse_wait
+from stackreel.sampler.lock_watch import LockWatch
 from stackreel.sampler.protocol import Plan
 from stackreel.sampler.records import CUT, Activity, State
 from stackreel.sampler.roster import Roster
@@ -51,6 +52,7 @@ class Ticker:
         self.suspensions: list[tuple[int, int, int]] = []  # when, which thread, for how long
         self.problem = ""
         self.stopped = False
+        self.locks: LockWatch | None = None
         self._active: list[Thread] = []  # running when last seen, or waiting for their turn
         self._running_cursor, self._waiting_cursor, self._refresh_cursor = (
             Cursor[Thread](attrgetter("place")) for _ in range(3)
@@ -162,6 +164,8 @@ class Ticker:
             waiting = self._choose(tick, waiting, self._waiting_cursor, self._plan.max_waiting_threads)
         for thread in running + waiting:
             self._visit(tick, thread)
+        if self.locks and self.locks.waits:
+            self.locks.review(changed)
         if len(self._progress) > len(self._active):
             self._progress = {t: seen for t, seen in self._progress.items() if t.wait is None and t.schedstat}
 
@@ -234,6 +238,8 @@ class Ticker:
             site = thread.walker.placed[-1][0]
             if wait:
                 site.waits |= wait is not _GIL_WAIT
+                if wait.futex and thread.walker.frames != thread.quiet and self.locks:
+                    self.locks.notice(thread)
             elif site.waits and not self._process.is_on_cpu(thread.tid):
                 thread.restate(tick, _RUNNABLE)  # just woken: its CPU time is not the sleep's
 
@@ -263,7 +269,7 @@ class Ticker:
                 self.suspensions.append((now, thread.tid, duration))
         pending, status = thread.pending, copy[2]
         pending.append((tick, state, copy, mode))
-        calm = copier.interpreter.codes.is_calm(now)
+        calm = copier.interpreter.codes.is_calm(now) and now > self._roster.eager_until
         if copier.interpreter.counts_code:
             calm, self._epoch = calm and status[EPOCH] == self._epoch, status[EPOCH]
         batch = min(_BATCH, int(_STATE_AGE * 1e9) // self._interval)

@@ -14,6 +14,9 @@ class WaitKind(StrEnum):
 # The kinds of lock that somebody holds. Any other kind of wait, such as "Event", is for a condition.
 HELD_KINDS = frozenset({"Lock", "RLock", "import", "multiprocessing.Lock"})
 
+# A wait site is this many frames at the leaf end of a stack.
+SITE_DEPTH = 6
+
 # In place of a holder's kernel id.
 UNKNOWN_HOLDER = 0
 ENDED_HOLDER = -1  # the lock names an owner, and the process has no such thread
@@ -55,10 +58,10 @@ class Contention(NamedTuple):
 
 
 class WaitSites(NamedTuple):
-    """What waits with these stacks are for. It holds for the whole chunk, and the last word counts."""
+    """What waits at these sites are for. It holds for the whole chunk, and the last word counts."""
 
     process: int
-    sites: list[tuple[int, str, str]]  # a stack, the kind, and the name if it was always the same
+    sites: list[tuple[int, str, str]]  # the site as a stack, the kind, and the name if it was always the same
 
 
 class Stuck(NamedTuple):

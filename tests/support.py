@@ -40,6 +40,12 @@ def find_python(version):
     return None
 
 
+def marked_lines(path):
+    """The numbers of a program's lines, by the comment that ends each."""
+    lines = enumerate(Path(path).read_text().splitlines(), 1)
+    return {line.rpartition("  # ")[2]: number for number, line in lines if "  # " in line}
+
+
 def require(found, what):
     """Returns `found`. Without it the test is skipped, or fails in CI, where everything is installed."""
     return found or (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is missing")

@@ -142,7 +142,7 @@ def _group(recording: Recording, runs: list[Run]) -> list[dict[str, Any]]:
         process, ongoing = run.thread.process, _lasts(recording, run.thread.process, run.end)
         key = process, run.stack, run.state.activity, ongoing
         if key not in groups:
-            kind, name = sites.get((process.service, run.stack), ("", ""))
+            kind, name = sites[process.service, run.stack]
             start, holder = run.start, None
             episode, wait = waits.get((run.thread.key, run.stack), (None, None))
             if episode and wait and wait.start < run.end and wait.end > run.start:

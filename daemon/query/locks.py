@@ -9,13 +9,14 @@ import msgspec
 
 from stackreel.daemon.query.batches import Batch
 from stackreel.daemon.query.contention import Episode, describe_hold, describe_thread, read_episodes
+from stackreel.daemon.query.exact_locks import add_exact_locks
 from stackreel.daemon.query.places import describe, own_frame
 from stackreel.daemon.query.recording import Recording
 from stackreel.daemon.query.series import Mark
 from stackreel.daemon.query.timeline import Run, read_runs
 from stackreel.daemon.store.chunks import Chunk, Memo
-from stackreel.sampler.records import RUN_FIELDS, Activity, ThreadRuns
-from stackreel.sampler.wait_records import HELD_KINDS, WaitKind, WaitSites
+from stackreel.sampler.records import RUN_FIELDS, Activity, Frame, ThreadRuns
+from stackreel.sampler.wait_records import HELD_KINDS, SITE_DEPTH, WaitKind, WaitSites
 
 _MARKED_FROM = 100_000
 
@@ -59,12 +60,13 @@ def locks(
         )
         for key, total in sorted(totals.items(), key=lambda item: -item[1][2])
     ]
-    return {
+    answer = {
         "episodes": [_describe_episode(recording, episode, limit) for episode in worst],
         "episode_count": sum(total[0] for total in totals.values()),
         "locks": by_lock[:limit],
         "lines": _waits_by_line(recording, threshold)[:limit] if lines else [],
     }
+    return add_exact_locks(recording, answer, threshold, limit)
 
 
 def _describe_episode(recording: Recording, episode: Episode, limit: int) -> dict[str, Any]:
@@ -93,14 +95,20 @@ def _describe_episode(recording: Recording, episode: Episode, limit: int) -> dic
     }
 
 
-def read_wait_sites(recording: Recording) -> dict[tuple[str, int], tuple[str, str]]:
-    """The kind and the name of what is waited for, by service and stack."""
-    sites: dict[tuple[str, int], tuple[str, str]] = {}
+def read_wait_sites(recording: Recording) -> Memo[tuple[str, int], tuple[str, str]]:
+    """The kind and the name of what is waited for, by service and stack; empty where that is not known."""
+    frames = recording.stacks.frames
+    sites: dict[tuple[str, tuple[Frame, ...]], tuple[str, str]] = {}
     for record in recording.records(WaitKind.WAIT_SITES, WaitSites):
         for stack, kind, name in record.fields.sites:
-            key = record.process.service, record.chunk.stack[stack]
+            key = record.process.service, tuple(frames(record.chunk.stack[stack]))
             sites[key] = (kind, name if sites.get(key, (kind, name))[1] == name else "")
-    return sites
+
+    def find(key: tuple[str, int]) -> tuple[str, str]:
+        python = [frame for frame in frames(key[1]) if frame.file]
+        return sites.get((key[0], tuple(python[-SITE_DEPTH:])), ("", ""))
+
+    return Memo(find)
 
 
 def _lock_runs(recording: Recording) -> Iterator[Run]:
@@ -140,7 +148,7 @@ def _waits_by_line(recording: Recording, threshold: int) -> list[dict[str, Any]]
     for run in _lock_runs(recording):
         if run.end - run.start >= threshold:
             service = run.thread.process.service
-            key = (service, callers[run.stack], *sites.get((service, run.stack), ("", "")))
+            key = (service, callers[run.stack], *sites[service, run.stack])
             (lines.get(key) or lines.setdefault(key, _Line(run))).add(run)
     return [
         describe(recording.stacks.frames(line.longest.stack))

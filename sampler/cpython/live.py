@@ -4,7 +4,7 @@ This is slower than the walker and sees more. It serves locks and tasks, whose f
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from stackreel.sampler.cpython.bytecode import PRELUDE, SHIM
@@ -15,6 +15,7 @@ from stackreel.sampler.linux.memory import Unreadable
 from stackreel.sampler.records import Frame
 
 MAX_DEPTH = 256
+MAX_SLOTS = 64  # of a frame's locals, or of its value stack, that are searched
 _MAX_CACHED = 2048
 _MAX_FRAME = 16 << 10
 _MAX_TABLE = 16 << 10
@@ -23,18 +24,33 @@ _USUAL_FRAME = 256
 _TAG_BITS = 3  # from 3.14 a slot's low bits say whether the reference is counted, or is a plain integer
 
 
-class LiveFrame(NamedTuple):
-    site: Site
-    address: int
-    slots: Sequence[int]  # the locals, then the value stack with what it has left behind
-    globals: int
+class LiveFrame:
+    """Its bytes are read when they are first needed, and raise Unreadable if it has moved on by then."""
+
+    __slots__ = ("_data", "_frames", "address", "site")
+
+    def __init__(self, frames: "LiveFrames", site: Site, address: int, data: bytes = b"") -> None:
+        self._frames, self.site, self.address, self._data = frames, site, address, data
+
+    def _word(self, offset: int) -> int:
+        if not self._data:
+            data = self._frames.objects.memory.read(self.address, min(self.site.size, _MAX_FRAME))
+            if self._frames.site(data).frame != self.site.frame:
+                raise Unreadable("the frame has moved on")
+            self._data = data
+        return word_at(self._data, offset) if offset + 8 <= min(self.site.size, len(self._data)) else 0
 
     def slot(self, index: int) -> int:
-        return untagged(self.slots[index]) if 0 <= index < len(self.slots) else 0
+        """The locals come first, then the value stack with what it has left behind."""
+        return untagged(self._word(self._frames.objects.layout.frame_localsplus + 8 * max(index, 0)))
 
     @property
     def locals(self) -> list[int]:
-        return [untagged(word) for word in self.slots[: self.site.code.local_count]]
+        return [*map(self.slot, range(min(self.site.code.local_count, MAX_SLOTS)))]
+
+    @property
+    def globals(self) -> int:
+        return self._word(self._frames.objects.layout.frame_globals)
 
 
 class WithBlock(NamedTuple):
@@ -111,13 +127,12 @@ class LiveFrames:
         return self.objects.memory.read(address, size)
 
     def _frame(self, address: int, data: bytes) -> LiveFrame:
-        layout, site = self.objects.layout, self.site(data)
+        site = self.site(data)
         if (size := min(site.size, _MAX_FRAME)) > len(data):
             # The instruction and the slots must come from one read.
             data = self.objects.memory.read(address, size)
             site = self.site(data)
-        slots = memoryview(data)[layout.frame_localsplus : site.size].cast("Q")
-        return LiveFrame(site, address, slots, word_at(data, layout.frame_globals))
+        return LiveFrame(self, site, address, data)
 
     def with_blocks(self, site: Site) -> list[WithBlock]:
         """The `with` statements whose bodies an instruction is in."""

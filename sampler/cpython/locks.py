@@ -13,7 +13,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from stackreel.sampler.cpython.live import LiveFrame, LiveFrames, WithBlock, untagged
+from stackreel.sampler.cpython.live import MAX_SLOTS, LiveFrame, LiveFrames, WithBlock
 from stackreel.sampler.cpython.objects import Objects, word_at
 from stackreel.sampler.linux.memory import Unreadable
 from stackreel.sampler.records import Frame
@@ -50,7 +50,6 @@ _MANAGERS = {
 }
 _GENERATOR_MANAGER = "_GeneratorContextManager.__exit__"
 _MAX_NESTING = 8
-_MAX_SLOTS_SEARCHED = 64
 
 
 class Wanted(NamedTuple):
@@ -118,8 +117,9 @@ def _primitive(objects: Objects, leaf: LiveFrame, futex: int) -> tuple[str, int]
             if not lock & 7 and (kind := kind_of(objects, lock)):
                 return kind, lock
     # The slots above the top of the value stack are stale, which the match with the futex makes harmless.
-    slots = leaf.slots[leaf.site.code.local_count :][:_MAX_SLOTS_SEARCHED]
-    values = [value for value in dict.fromkeys(map(untagged, slots)) if value]
+    first = leaf.site.code.local_count
+    last = min(first + MAX_SLOTS, (leaf.site.size - layout.frame_localsplus) // 8)
+    values = [value for value in dict.fromkeys(map(leaf.slot, range(first, last))) if value]
     heads = objects.memory.gather([(value, layout.cfunction_self + 8) for value in values])
     for value, head in zip(values, heads, strict=True):
         with contextlib.suppress(Unreadable):
@@ -152,13 +152,18 @@ def owner_of(objects: Objects, kind: str, target: int) -> int:
     return 0
 
 
-def runs_future(objects: Objects, frames: Sequence[LiveFrame], future: int) -> bool:
-    """Whether these are the frames of the pool thread that will complete `future`."""
-    return any(
-        frame.site.code.name == "_WorkItem.run"
-        and objects.attribute(_self(objects, frame), "future") == future
-        for frame in frames
-    )
+def future_run(objects: Objects, frames: Sequence[LiveFrame]) -> int:
+    """The Future that a pool's thread will complete, or 0."""
+    for frame in frames:
+        if frame.site.code.name == "_WorkItem.run":
+            return objects.attribute(_self(objects, frame), "future")
+    return 0
+
+
+def semaphore_of(objects: Objects, lock: int) -> int:
+    """Where the process has mapped the semaphore of a multiprocessing lock; 0 for other locks."""
+    shared = kind_of(objects, lock) == SHARED_LOCK
+    return objects.memory.word(lock + objects.layout.object_header) if shared else 0
 
 
 def held_locks(live: LiveFrames, frames: Sequence[LiveFrame]) -> list[Held]:
@@ -166,10 +171,11 @@ def held_locks(live: LiveFrames, frames: Sequence[LiveFrame]) -> list[Held]:
     objects = live.objects
     found: list[Held] = []
     doubted: set[int] = set()
-    callers: tuple[Frame, ...] = ()
+    callers: list[Frame] = []
     for frame in reversed(frames):
-        found += _held_in(live, frame, callers, found, doubted, _MAX_NESTING)
-        callers += (frame.site.frame,)
+        if found or live.with_blocks(frame.site):
+            found += _held_in(live, frame, callers, found, doubted, _MAX_NESTING)
+        callers.append(frame.site.frame)
         if found and frame.site.code.name in ("Condition.wait", "_RLock._release_save"):
             doubted.add(inner_lock(objects, _self(objects, frame)))
     return [held for held in found if held.lock not in doubted]
@@ -178,7 +184,7 @@ def held_locks(live: LiveFrames, frames: Sequence[LiveFrame]) -> list[Held]:
 def _held_in(
     live: LiveFrames,
     frame: LiveFrame,
-    callers: tuple[Frame, ...],
+    callers: Sequence[Frame],
     outer: list[Held],
     doubted: set[int],
     nesting: int,
@@ -211,7 +217,7 @@ def _locks_called(live: LiveFrames, frame: LiveFrame, names: set[str]) -> Iterat
     reached = [(name, unwrap_cell(objects, value)) for name, value in variables if value]
     reached += [pair for pair in objects.named_values(frame.globals).items() if pair[0] in used]
     if "" in names or not names.isdisjoint(used):
-        for _, value in itertools.islice(reached, _MAX_SLOTS_SEARCHED):  # it grows meanwhile
+        for _, value in itertools.islice(reached, MAX_SLOTS):  # it grows meanwhile
             with contextlib.suppress(Unreadable):
                 reached += [pair for pair in objects.attributes(value).items() if pair[0] in used]
     return _inner_locks(objects, (value for name, value in reached if name in names or "" in names))

@@ -14,7 +14,7 @@ from stackreel.sampler.cpython.live import LiveFrames, untagged
 from stackreel.sampler.cpython.objects import word_at
 from stackreel.sampler.linux.memory import Unreadable
 
-MAX_TASKS = 200_000
+MAX_TASKS = 100_000
 BATCH = 48  # tasks read between two ticks
 _MAX_CHAIN = 64
 _SET_SLICE = 1024
@@ -48,7 +48,11 @@ class Suspended(NamedTuple):
     task: Task
     chain: tuple[Site, ...]  # outermost first; empty if the task is running
     awaits: str
-    name: bytes  # tells the task from an earlier one at its address
+    name: int | bytes  # its number or the start of its name; tells it from an earlier task at its address
+
+    @property
+    def was_named(self) -> bool:
+        return isinstance(self.name, bytes) and not self.name.startswith(b"Task-")
 
 
 class TaskReader:
@@ -82,16 +86,15 @@ class TaskReader:
                 self._registry = objects.attribute(registry, "data")
         return bool(self._registry)
 
-    def running(self, thread_state: int, coroutine: int) -> Task | None:
-        """The task that the thread runs, if it is still that of `coroutine`."""
+    def running(self, thread_state: int) -> list[Task]:
+        """The task that the thread runs now. Up to 3.13, also those that other threads run."""
         objects = self._objects
         running: Sequence[int] = ()
         if objects.layout.thread_running_task >= 0:
             running = [objects.memory.word(thread_state + objects.layout.thread_running_task)]
         elif self.is_imported():
             running = objects.entries(self._current).values
-        tasks = self._tasks([address for address in running if address])
-        return next((task for task in tasks if task.coroutine == coroutine), None)
+        return self.read([address for address in running if address][:BATCH])
 
     def name(self, task: Task) -> str:
         if self._objects.type_address(task.name) == self._objects.symbols["PyLong_Type"]:
@@ -106,7 +109,7 @@ class TaskReader:
         self._native.clear()
         for addresses in self._addresses(thread_states):
             self._live.refresh()
-            yield self._follow(self._tasks(addresses))
+            yield self._follow(self.read(addresses))
 
     def _addresses(self, thread_states: Sequence[int]) -> Iterator[list[int]]:
         layout, memory = self._objects.layout, self._objects.memory
@@ -150,7 +153,8 @@ class TaskReader:
         if batch:
             yield batch
 
-    def _tasks(self, addresses: Sequence[int]) -> list[Task]:
+    def read(self, addresses: Sequence[int]) -> list[Task]:
+        """Those of the objects that are tasks and not done."""
         objects, tasks = self._objects, []
         type_at, waiter_at, state_at = objects.layout.object_type, self._waiter, self._state
         for address, data in zip(
@@ -207,15 +211,15 @@ class TaskReader:
                 kinds[waiter] = objects.type(word_at(kind or bytes(8), 0)).name.rpartition(".")[2]
         names = gather([(task.name, layout.str_ascii_data + _NAME_BYTES) for task in tasks])
         return [
-            Suspended(task, tuple(chain), kinds[task.waiter], self._essence(name) if name else b"")
+            Suspended(task, tuple(chain), kinds[task.waiter], self._essence(name) if name else 0)
             for task, chain, name in zip(tasks, chains, names, strict=True)
         ]
 
-    def _essence(self, name: bytes) -> bytes:
+    def _essence(self, name: bytes) -> int | bytes:
         """An int's lowest digit, or a str's first characters."""
         layout = self._objects.layout
         if word_at(name, layout.object_type) == self._objects.symbols["PyLong_Type"]:
-            return name[layout.int_digits : layout.int_digits + 4]
+            return word_at(name, layout.int_digits) & 0xFFFFFFFF
         return name[layout.str_ascii_data :][: word_at(name, layout.str_length)]
 
     def _step(self, address: int, data: bytes | None, chain: list[Site]) -> int:

@@ -101,3 +101,4 @@ class Memory:
 
     def close(self) -> None:
         os.close(self.fd)
+        self.fd = -1  # its number may soon be another process's

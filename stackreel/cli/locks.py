@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from stackreel.cli.exact import lock_lines
 from stackreel.cli.quantities import DURATION
 from stackreel.cli.select import Select, query_options, show
 from stackreel.cli.terminal import clock, count, culprit, doing, duration, estimate, location, table
@@ -38,6 +39,11 @@ def holder_lines(holder: Mapping[str, Any] | None) -> Iterator[str]:
 
 
 def _render(answer: dict[str, Any]) -> Iterator[str]:
+    yield from _sampled(answer)
+    yield from lock_lines(answer["exact"])
+
+
+def _sampled(answer: dict[str, Any]) -> Iterator[str]:
     episodes = answer["episodes"]
     if not episodes:
         yield "no lock was contended for long"
@@ -80,7 +86,8 @@ def _episode(episode: dict[str, Any], with_pid: bool) -> Iterator[str]:
     for line, waits in list(by_line.items())[:_LINES_SHOWN]:
         others = len({wait["tid"] for wait in waits}) - 1
         who = waits[0]["thread"] + (f" and {others} more" if others else "")
-        yield f"  {who} waited {'up to ' if waits[1:] else ''}{duration(waits[0]['end'] - waits[0]['start'])} in {line}"
+        longest = duration(waits[0]["end"] - waits[0]["start"])
+        yield f"  {who} waited {'up to ' if waits[1:] else ''}{longest} in {line}"
 
 
 def _line(line: dict[str, Any]) -> tuple[str, ...]:

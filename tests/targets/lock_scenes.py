@@ -237,7 +237,8 @@ def main():
     JOBS.put(1)
     start("condition-sleeper", wait_inside, CHANGED)
     start("behind_wait-sleeper", wait_inside, TAKEN_OVER)
-    held = "plain rlock try except contextmanager attribute class dict timed condition behind_wait logging import"
+    held = "plain rlock try except contextmanager attribute class dict timed"
+    held += " condition behind_wait logging import"
     for scene in held.split():
         start(f"{scene}-holder", hold, scene)
     start("running-holder", hold_spinning)
@@ -265,6 +266,7 @@ def main():
     taken.set()
     print(child, flush=True)
     sys.stdin.read()
+    os.kill(child, 9)
     os._exit(0)
 
 
