@@ -1,5 +1,6 @@
 """The sampler's one thread: ticks when they are due, and commands and chores in between."""
 
+import errno
 import os
 import select
 import time
@@ -111,7 +112,8 @@ class Sampler:
             target = self._targets[order.key] = Target(order)
         except OSError as error:
             gone = isinstance(error, FileNotFoundError | ProcessLookupError)
-            problem = "" if gone else f"could not be opened ({error.strerror}); see docs/install.md"
+            remedy = "raise the daemon's limit" if error.errno == errno.EMFILE else "see docs/install.md"
+            problem = "" if gone else f"could not be opened ({error.strerror}); {remedy}"
             self._refused.append(Report(order.key, ADMINS, 0.0, 0, 0, 0, 0, True, problem))
             return
         self._inspections.watch(target)

@@ -60,7 +60,6 @@ class Target:
         self._stream_owner: int | None = None
 
     def prepare(self) -> Iterator[None]:
-        self.owner = self._stream_owner = self.process.owner()
         while self.roster.stale:
             self.roster.refresh()
             yield
@@ -70,6 +69,8 @@ class Target:
         """Starts a slice with the cadence's next slot."""
         if not self._cpu:
             self._cpu = self.process.cpu_time()
+            # After the clock, since the owner is checked again only when that has moved.
+            self.owner = self._stream_owner = self.process.owner()
         self.cadence, self.first_tick, self.recorded_until = cadence, cadence.ticks, cadence.slot
         self.roster.tick = cadence.ticks
         self.ticker.follow(self.plan, cadence.interval)
