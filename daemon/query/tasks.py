@@ -113,5 +113,6 @@ def _awaited(frames: Sequence[Frame], future: str) -> str:
     for frame in reversed(frames):
         if is_own(frame) or not library_path(frame.file).startswith("asyncio/"):
             break
-        entry = frame
+        if not frame.name.startswith("_") or not entry:
+            entry = frame
     return entry.name.partition(".")[0].lstrip("_") if entry else _FUTURES.get(future, future)
