@@ -71,5 +71,7 @@ class TraceInfo(TypedDict):
     end: int
     rate: float
     exact: bool
+    calls: str  # "all", "ring", "long" or ""
+    locks: bool
     running: bool
     problems: list[str]

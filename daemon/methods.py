@@ -1,6 +1,7 @@
 """The socket's methods. docs/protocol.md describes each."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from stackreel.daemon.traces import TraceRequest
 if TYPE_CHECKING:
     from stackreel.daemon.service import Daemon
 
+_GLANCE = 0.25  # seconds that `ps` waits for news
 _FIRST_HOLDS = 0.05  # seconds for the sampler to find out whether it may hold a thread
 
 
@@ -37,6 +39,11 @@ async def _status(daemon: "Daemon", request: Request, _: Nothing) -> Any:
 
 
 async def _ps(daemon: "Daemon", request: Request, _: Nothing) -> Any:
+    # A process that has only just started should be there, with figures.
+    await daemon.discovery.settle(_GLANCE)
+    if any(not watched.ticks and not watched.problem for watched in daemon.recorder.processes.values()):
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(daemon.recorder.drain(), _GLANCE)
     return status.processes(daemon, request.caller)
 
 
@@ -56,7 +63,7 @@ async def _start_trace(daemon: "Daemon", request: Request, wanted: TraceRequest)
     await daemon.discovery.settle(2)
     for pid in Selection.from_wire(wanted.selection).pids:
         await status.require_recorded(daemon, request.caller, pid)
-    trace = daemon.traces.start(request.caller, wanted)
+    trace = await daemon.agents.start(request.caller, wanted)
     if trace.exact:
         await asyncio.sleep(_FIRST_HOLDS)
         await daemon.recorder.drain()
@@ -65,7 +72,13 @@ async def _start_trace(daemon: "Daemon", request: Request, wanted: TraceRequest)
 
 async def _stop_trace(daemon: "Daemon", request: Request, named: Named) -> Any:
     trace = daemon.traces.find(request.caller, named.name)
-    daemon.traces.stop(trace)
+    await daemon.agents.stop(trace)
+    return daemon.traces.describe(trace)
+
+
+async def _dump_trace(daemon: "Daemon", request: Request, named: Named) -> Any:
+    trace = daemon.traces.find(request.caller, named.name)
+    await daemon.agents.dump(trace)
     return daemon.traces.describe(trace)
 
 
@@ -86,6 +99,7 @@ METHODS: dict[str, tuple[type, Callable[["Daemon", Request, Any], Awaitable[Any]
     "query": (Query, _query),
     "trace_start": (TraceRequest, _start_trace),
     "trace_stop": (Named, _stop_trace),
+    "trace_dump": (Named, _dump_trace),
     "trace_list": (Nothing, _list_traces),
     "incident_list": (Nothing, incidents.list_method),
     "incident_get": (Named, incidents.get_method),

@@ -18,6 +18,7 @@ from stackreel.config.loading import load_settings, settings_file
 from stackreel.config.settings import Settings
 from stackreel.daemon import methods, status, worker
 from stackreel.daemon.access import Caller, group_id
+from stackreel.daemon.agents.director import Agents
 from stackreel.daemon.discovery import Discovery
 from stackreel.daemon.extras import Extras
 from stackreel.daemon.housekeeping import Housekeeping, close_ended
@@ -55,6 +56,7 @@ class Daemon:
         self.recorder = Recorder(self.store, plan_of(settings.sampling))
         self.meter = Meter(self.recorder)
         self.traces = Traces(self.recorder, settings.traces, f"{settings.storage.directory}/traces")
+        self.agents = Agents(self.recorder, self.store, self.traces, self.meter)
         self.discovery = Discovery(self.recorder, settings.targets)
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self.server = Server(lambda request: methods.answer(self, request), max(4, files - _RESERVED_FILES))
@@ -80,6 +82,7 @@ class Daemon:
         self.extras.follow_settings()
         # What runs already should be listed by the time that anybody is told to ask.
         await self.discovery.settle(2)
+        self.agents.peers.listen(beside=listener.getsockname())
         self.server.start(listener)
         log.info("recording to %s; listening on %s", self.settings.storage.directory, listener.getsockname())
         self._manager.notify("READY=1")
@@ -136,6 +139,7 @@ class Daemon:
             for watched in (self.recorder.processes.values() if name in ("tasks", "why") else ())
             if caller.sees(watched.owner) and selected.has_process(watched.pid, watched.service)
         ]
+        await self.agents.flush(caller)
         await self.recorder.drain(listed if selected.until is None and selected.at is None else ())
         await self.store.flush(filter(caller.sees, self.store.streams), _FLUSH_SECONDS)
         directory = self.settings.storage.directory
@@ -154,6 +158,7 @@ class Daemon:
         self._timer = self._loop.call_later(due - now, self._tick, due)
         self.recorder.tick()
         self.discovery.scan()
+        self.agents.tick()
         self.meter.tick(now)
         if self._manager.ping_seconds and now >= self._ping_at and self.recorder.healthy:
             self._ping_at = now + self._manager.ping_seconds - TICK
@@ -191,6 +196,7 @@ class Daemon:
         self.server.stop_listening()
         self.discovery.stop()
         await self.traces.close()
+        await self.agents.close()
         await self.recorder.stop()
         self._timer.cancel()
         for task in self._tasks:

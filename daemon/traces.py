@@ -5,7 +5,7 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -27,6 +27,9 @@ log = logging.getLogger(__name__)
 KEPT = 100  # finished traces for each user
 MAX_PIDS = 4096  # remembered for each trace
 _NAME = re.compile(r"\w[\w.@+-]{0,63}")
+Patterns = Annotated[
+    list[Annotated[str, msgspec.Meta(min_length=1, max_length=200)]], msgspec.Meta(max_length=32)
+]
 
 
 class TraceRequest(msgspec.Struct, forbid_unknown_fields=True):
@@ -35,6 +38,13 @@ class TraceRequest(msgspec.Struct, forbid_unknown_fields=True):
     name: str = ""
     rate: Rate | None = None
     exact: bool = False
+    # For agents.
+    calls: Literal["", "all", "ring", "long"] = ""
+    locks: bool = False
+    threshold: Annotated[float, msgspec.Meta(gt=0, le=86400)] | None = None  # seconds
+    modules: Patterns = []
+    functions: Patterns = []
+    exclude: Patterns = []
 
 
 class Trace(msgspec.Struct, eq=False):
@@ -47,6 +57,9 @@ class Trace(msgspec.Struct, eq=False):
     start: int  # wall time
     end: int  # its deadline, while it runs
     pids: list[int] = []  # those that it has covered
+    calls: str = ""
+    locks: bool = False
+    problems: list[str] = []  # of its agents
 
     def covers(self, watched: Watched) -> bool:
         selection = Selection(self.service, self.wanted)
@@ -81,6 +94,7 @@ class Traces:
         start = Clock.now().wall
         end = start + round(request.duration * SECOND)
         trace = Trace(name, caller, selection.service, selection.pids, rate, request.exact, start, end)
+        trace.calls, trace.locks = request.calls, request.locks
         if not any(map(trace.covers, self._recorder.processes.values())):
             what = f"service {selection.service}" if selection.service else "process"
             raise StackreelError(f"no {what} that you may trace is being recorded; `stackreel ps` lists them")
@@ -136,7 +150,7 @@ class Traces:
             for key, value in msgspec.structs.asdict(trace).items()
             if key not in ("caller", "wanted")
         }
-        problems = sorted({watched.problem for watched in covered if watched.problem})
+        problems = sorted({watched.problem for watched in covered if watched.problem}) + trace.problems
         return shown | {"uid": trace.caller.uid, "running": running, "problems": problems}
 
     async def close(self) -> None:

@@ -149,6 +149,7 @@ FIELDS = {
     "descriptor_type": "PyDescrObject:d_type",
     "descriptor_definition": "PyMethodDescrObject:d_method",
     "weakref_object": "PyWeakReference:wr_object",
+    "debugger_offsets": {14: "_Py_DebugOffsets:debugger_support"},
 }
 
 # The members of _Py_DebugOffsets (3.13+) that give a field outright.

@@ -88,6 +88,9 @@ class Client:
     def stop_trace(self, name: str) -> TraceInfo:
         return cast(TraceInfo, self.call("trace_stop", {"name": name}))
 
+    def dump_trace(self, name: str) -> TraceInfo:
+        return cast(TraceInfo, self.call("trace_dump", {"name": name}))
+
     def traces(self) -> list[TraceInfo]:
         return cast(list[TraceInfo], self.call("trace_list"))
 

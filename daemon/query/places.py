@@ -10,6 +10,7 @@ from stackreel.sampler.records import Frame
 _PACKAGES = re.compile(r".*/(?:site|dist)-packages/(.+)")
 _STANDARD = re.compile(r".*/(?:lib(?:64)?/python3\.?\d+t?(?:\.zip)?|[Cc]?[Pp]ython[^/]*/Lib)/(.+)")
 _FROZEN = re.compile(r"<frozen (.+)>")
+_AGENT = re.compile(r"(?:.*/stackreel/|<_stackreel_)(agent/\w+)(?:\.py|>)")
 # What installers put in bin/ only calls a package's `main`.
 _LAUNCHER = re.compile(r".*/bin/([^/.]+)")
 
@@ -19,6 +20,8 @@ def library_path(file: str) -> str:
     """The path below the standard library or site-packages, such as `json/decoder.py`; else ""."""
     if frozen := _FROZEN.fullmatch(file):
         return frozen[1].replace(".", "/") + ".py"
+    if agent := _AGENT.fullmatch(file):
+        return f"stackreel/{agent[1]}.py"
     match = _PACKAGES.fullmatch(file) or _STANDARD.fullmatch(file)
     return match[1] if match else ""
 

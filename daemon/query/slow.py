@@ -14,6 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from stackreel.daemon.query.exact_slow import ExactSlow
 from stackreel.daemon.query.places import is_own
 from stackreel.daemon.query.recording import Recording
 from stackreel.daemon.query.states import WAITS
@@ -186,7 +187,7 @@ class _Finder:
 def find_slow_calls(recording: Recording, threshold: int, found: Callable[[dict[str, Any]], None]) -> None:
     finder = _Finder(recording, threshold, found)
     threads: dict[Any, _Calls] = {}
-    for run in read_runs(recording):
+    for run in read_runs(recording, shortest=threshold):
         calls = threads.get(key := run.thread[:2]) or threads.setdefault(key, _Calls(finder))
         if run.state.activity is not Activity.SKIPPED:
             calls.add(run)
@@ -196,6 +197,9 @@ def find_slow_calls(recording: Recording, threshold: int, found: Callable[[dict[
 
 def slow(recording: Recording, threshold: Threshold = LONG, limit: Limit = 20) -> dict[str, Any]:
     """`called` is the function whose call took that long, and `function` the own code where it did."""
-    single, unsure = Longest(limit), Longest(limit)
-    find_slow_calls(recording, threshold, lambda call: (single if call["single"] else unsure).add(call))
-    return {"threshold": threshold} | single.answer() | {"unsure": unsure.answer()}
+    single, unsure = Longest(recording, limit), Longest(recording, limit)
+    exact = ExactSlow(recording, threshold, lambda call: (single if call["single"] else unsure).add(call))
+    find_slow_calls(recording, threshold, exact.estimate)
+    return (
+        {"threshold": threshold, "sessions": exact.finish()} | single.answer() | {"unsure": unsure.answer()}
+    )

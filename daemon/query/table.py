@@ -59,6 +59,10 @@ COPIERS: dict[str, str] = {
     "deadlock": "query.wait_excerpts:copy_deadlock",
     "tasks": "query.wait_excerpts:copy_tasks",
     "suspensions": "query.excerpt:copy_suspensions",
+    "exact_session": "query.exact_excerpts:copy_session",
+    "exact_methods": "query.exact_excerpts:copy_definitions",
+    "exact_muted": "query.exact_excerpts:copy_definitions",
+    "exact_batch": "query.exact_excerpts:copy_batch",
 }
 
 

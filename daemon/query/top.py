@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
+from stackreel.daemon.query.exact_top import count_calls
 from stackreel.daemon.query.places import is_own, package_of
 from stackreel.daemon.query.profile import Row, read_rows
 from stackreel.daemon.query.recording import Recording
@@ -38,6 +39,7 @@ def top(
     idle: bool = False,
     sort: Literal["own", "self", "total"] = "own",
     limit: Annotated[int, msgspec.Meta(ge=0)] = 20,
+    calls: bool | None = None,
 ) -> dict[str, Any]:
     """A row's `self` is its own time, and its `total` includes what it called. A `limit` of 0 is none.
 
@@ -72,16 +74,14 @@ def top(
     )
     if charge_to_caller:
         keys = [key for key in keys if key.own or own.get(key, 0) & _FIELD]
-    shown = (
-        _own_first(keys, own, charged, limit or len(keys))
-        if sort == "own" and of_code
-        else keys[: limit or None]
-    )
+    shown = _own_first(keys, own, charged, limit) if sort == "own" and of_code else keys[: limit or None]
     return {
         "by": by,
+        "sort": sort,
         "total": everything,
         "idle": idle_time,
         "idle_shown": idle,
+        "exact": count_calls(recording, calls, sort, limit) if by == "function" else None,
         "more": len(keys) - len(shown),
         "rows": [
             key._asdict()
@@ -104,14 +104,17 @@ def _unpack(packed: int) -> dict[str, int]:
 
 
 def _own_first(keys: list[Key], own: dict[Key, int], charged: dict[Key, int], limit: int) -> list[Key]:
-    """Own code, then libraries. Each gets half of the room, and whatever the other leaves."""
+    """Own code, then libraries. A library competes for a row with its own time, and own code gets half."""
     libraries = sorted((key for key in keys if not key.own), key=lambda key: -(own.get(key, 0) & _FIELD))
     mine = [key for key in keys if key.own]
-    matter = sum(bool(charged.get(key, 0) & _FIELD) for key in mine)
-    count = min(
-        matter, max((limit + 1) // 2, limit - sum(bool(own.get(key, 0) & _FIELD) for key in libraries))
-    )
-    libraries = libraries[: limit - count]
+    if not limit:
+        return mine + libraries
+    weights = {
+        key: (charged if key.own else own).get(key, 0) & _FIELD for key in mine[:limit] + libraries[:limit]
+    }
+    heaviest = [key for key in sorted(weights, key=lambda key: -weights[key])[:limit] if weights[key]]
+    reserved = sum(bool(weights[key]) for key in mine[: (limit + 1) // 2])
+    libraries = [key for key in heaviest if not key.own][: limit - reserved]
     return mine[: limit - len(libraries)] + libraries
 
 

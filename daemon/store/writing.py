@@ -176,6 +176,12 @@ class Store:
             self._syncing = asyncio.create_task(self._sync())
         return clock
 
+    def add(self, owner: int, records: bytes) -> None:
+        """A block between two drains. The owner's chunk must have begun."""
+        monotonic, stream = Clock.now().monotonic, self.streams[owner]
+        self._append(owner, Clock(monotonic, monotonic + self._began.offset), records)
+        stream.writer = stream.writer or asyncio.create_task(self._write(stream))
+
     def interrupt(self, owners: Iterable[int], reason: str) -> None:
         """The sampler's records since the last commit are lost, and so are its definitions."""
         for stream in self.streams.values():

@@ -140,3 +140,4 @@ class Fields:
     descriptor_type: int
     descriptor_definition: int
     weakref_object: int
+    debugger_offsets: int

@@ -30,6 +30,8 @@ COMMANDS: dict[str, str] = {
     # Recording
     "record": "record:record",
     "trace": "trace:trace",
+    "run": "run:run",
+    "attach": "run:attach",
     "incidents": "incidents:incidents",
     # The daemon
     "ps": "status:ps",

@@ -5,9 +5,10 @@ from typing import Any
 
 import click
 
+from stackreel.cli.exact import session_lines
 from stackreel.cli.quantities import DURATION
 from stackreel.cli.select import Select, query_options, show
-from stackreel.cli.terminal import clock, count, culprit, duration, estimate, location, table
+from stackreel.cli.terminal import clock, count, culprit, duration, estimate, location, table, wrapped_table
 
 Answer = dict[str, Any]
 _LINES_SHOWN = 10
@@ -69,7 +70,7 @@ def gil(select: Select, as_json: bool, **options: int) -> None:
 
 def length_of(found: Answer) -> str:
     if not found["error"]:
-        return duration(found["length"])
+        return "≥" * bool(found.get("at_least")) + duration(found["length"])
     return ("≥" if found.get("at_least") else "") + estimate(found["length"], found["error"])
 
 
@@ -91,14 +92,14 @@ def _listing(answer: Answer, stacks: bool, where: Callable[[Answer], str] = culp
         )
         for found in longest
     ]
-    for line, found in zip(table(rows, "<><<<"), longest, strict=True):
-        yield line
+    for lines, found in zip(wrapped_table(rows, "<><<"), longest, strict=True):
+        yield from lines
         if stacks:
             yield f"  in {found['thread']}" + (f", task {found['task']}" if found["task"] else "")
             yield from (f"    {name}  {location(file, number)}" for name, file, number in found["stack"])
     if answer["count"] > len(longest):
         yield ""
-        yield f"These are the longest {len(longest)}. All of them, by line:"
+        yield f"Those are each line's longest. All {answer['count']:,}, by line:"
         yield from _by_line(answer, where)
 
 
@@ -140,6 +141,7 @@ def call_of(found: Answer) -> str:
 
 
 def _slow(answer: Answer, stacks: bool) -> Iterator[str]:
+    yield from session_lines(answer["sessions"])
     over = f"of {duration(answer['threshold'])} or more"
     if answer["count"]:
         yield f"{count(answer['count'], 'call')} {over}"
@@ -150,9 +152,7 @@ def _slow(answer: Answer, stacks: bool) -> Iterator[str]:
     if answer["unsure"]["count"]:
         yield ""
         yield "Samples cannot tell whether each of these was one call or many in a row:"
-        yield from (
-            _listing(answer["unsure"], stacks, call_of) if stacks else _by_line(answer["unsure"], call_of)
-        )
+        yield from _listing(answer["unsure"], stacks, call_of)
         yield "`stackreel trace start --calls long` times each call."
     yield from _resolution(answer)
 
@@ -208,7 +208,6 @@ def _gil(answer: Answer) -> Iterator[str]:
     if answer["count"]:
         yield ""
         yield f"{count(answer['count'], 'wait')} of {duration(answer['threshold'])} or more"
-        yield from table(
-            [(clock(each["start"], True), length_of(each), holder_of(each)) for each in answer["longest"]],
-            "<><",
-        )
+        waits = [(clock(each["start"], True), length_of(each), holder_of(each)) for each in answer["longest"]]
+        for lines in wrapped_table(waits, "<>"):
+            yield from lines

@@ -1,0 +1,1 @@
+../../stackreel/agent/replay.py

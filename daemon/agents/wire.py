@@ -1,0 +1,1 @@
+../../stackreel/agent/wire.py

@@ -1,0 +1,77 @@
+"""One sys.monitoring tool id, taken for as long as it is needed and given back as it was found."""
+
+from __future__ import annotations
+
+from _weakref import ref
+from functools import partial
+
+from .unpatched import monitoring
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import CodeType
+    from typing import Any
+
+# 0 to 2 are left to debuggers, coverage and cProfile, even while those are not running.
+TOOL_IDS = (4, 3, 5)
+
+DISABLE: object = monitoring.DISABLE
+Event: Any = monitoring.events
+
+
+class RefusedError(Exception):
+    """Why this process cannot be traced as asked, with the remedy."""
+
+
+class Tool:
+    def __init__(self, callbacks: dict[int, Callable[..., object] | None]) -> None:
+        self.id = _take_id()
+        self.events = sum(callbacks)
+        self._callbacks = list(callbacks)
+        # By id, since a code object is hashed by value, and slowly.
+        self.notes: dict[int, Any] = {}
+        self._codes: dict[int, tuple[ref[CodeType], ref[CodeType]]] = {}
+        for event, callback in callbacks.items():
+            monitoring.register_callback(self.id, event, callback)
+
+    def note(self, code: CodeType, note: object) -> None:
+        """Keeps `note` for as long as `code` lives. Only noted code may have its events disabled."""
+        key = id(code)
+        # The callbacks are C functions, so they set off no events of their own.
+        self._codes[key] = ref(code, partial(self.notes.pop, key)), ref(code, partial(self._codes.pop, key))
+        self.notes[key] = note
+
+    def switch_on(self) -> None:
+        monitoring.set_events(self.id, self.events)
+
+    def switch_off(self) -> None:
+        monitoring.set_events(self.id, 0)
+
+    def forget_disabled(self) -> None:
+        """Undoes DISABLE, once the events are off. `restart_events` would undo other tools' as well."""
+        for reference, _ in self._codes.copy().values():
+            if code := reference():
+                # A change of local events brings the code up to date at once, and not at its next call.
+                monitoring.set_local_events(self.id, code, Event.PY_YIELD)
+                monitoring.set_local_events(self.id, code, 0)
+
+    def release(self) -> None:
+        self.switch_off()
+        for event in self._callbacks:
+            monitoring.register_callback(self.id, event, None)
+        self.forget_disabled()
+        self._codes.clear()
+        self.notes.clear()
+        monitoring.free_tool_id(self.id)
+
+
+def _take_id() -> int:
+    for candidate in TOOL_IDS:
+        try:
+            monitoring.use_tool_id(candidate, "stackreel")
+        except ValueError:
+            continue
+        return candidate
+    users = ", ".join(sorted({str(monitoring.get_tool(taken)) for taken in TOOL_IDS}))
+    raise RefusedError(f"every spare sys.monitoring id is in use (by {users}); stop another trace or tool")

@@ -1,0 +1,339 @@
+"""Runs the scene that each line of its input names, and answers with the scene's own truth as JSON."""
+
+import asyncio
+import contextlib
+import cProfile
+import gc
+import json
+import os
+import queue
+import signal
+import sys
+import threading
+import time
+import tracemalloc
+
+RATES_LOCK = threading.Lock()
+EARLY_LOCK = threading.Lock()
+
+
+def in_threads(*targets):
+    threads = [threading.Thread(target=target, name=target.__name__) for target in targets]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+
+
+def line():
+    return sys._getframe(1).f_lineno
+
+
+# Calls
+
+
+def leaf(number):
+    return number + 1
+
+
+def fibonacci(number):
+    return number if number < 2 else fibonacci(number - 1) + fibonacci(number - 2)
+
+
+def numbers(count):
+    for number in range(count):
+        with contextlib.suppress(KeyError):
+            yield leaf(number)
+
+
+def delegating(count):
+    yield from numbers(count)
+
+
+def failing(depth):
+    if depth:
+        failing(depth - 1)
+    raise ValueError(depth)
+
+
+async def napping():
+    for _ in range(3):
+        await asyncio.sleep(0)
+    await asyncio.sleep(100)
+
+
+async def cancelling():
+    task = asyncio.ensure_future(napping())
+    for _ in range(6):
+        await asyncio.sleep(0)
+    task.cancel()
+    await asyncio.wait([task])
+
+
+def mixed():
+    for _ in range(40):
+        fibonacci(9)
+        sum(delegating(20))
+        interrupted = delegating(5)
+        next(interrupted)
+        interrupted.throw(KeyError())
+        interrupted.close()
+        with contextlib.suppress(ValueError):
+            failing(4)
+    asyncio.run(cancelling())
+
+
+def counted():
+    """cProfile watches the same calls as the agent."""
+    profile = cProfile.Profile(builtins=False)
+    profile.enable()
+    in_threads(mixed, mixed, mixed)
+    for _ in range(30):
+        in_threads(brief)
+    profile.disable()
+    return {
+        entry.code.co_qualname: entry.callcount
+        for entry in profile.getstats()
+        if entry.code.co_filename == __file__
+    }
+
+
+def uncounted():
+    in_threads(mixed, mixed, mixed)
+    for _ in range(30):
+        in_threads(brief)
+
+
+def brief():
+    leaf(1)
+
+
+def flood(count):
+    for number in range(int(count)):
+        leaf(number)
+
+
+def last_words():
+    leaf(0)
+
+
+def parked(event):
+    event.wait()
+
+
+def park():
+    threading.Thread(target=parked, args=[threading.Event()], name="parked", daemon=True).start()
+
+
+def timed(function, *arguments):
+    start = time.monotonic()
+    function(*arguments)
+    return time.monotonic() - start
+
+
+def fetch():
+    time.sleep(0.3)
+
+
+def handler():
+    leaf(1)
+    fetch()
+
+
+def cached(missing):
+    if missing:
+        time.sleep(0.6)
+
+
+def slow_ones():
+    for _ in range(100_000):
+        cached(False)
+    return {"handler": timed(handler), "cached": timed(cached, True)}
+
+
+def alarmed():
+    """A signal handler raises at random moments, most of which are inside the agent's callbacks."""
+
+    def ring(number, frame):
+        raise TimeoutError
+
+    signal.signal(signal.SIGALRM, ring)
+    for _ in range(150):
+        with contextlib.suppress(TimeoutError):
+            signal.setitimer(signal.ITIMER_REAL, 0.0003)
+            until_interrupted()
+    handler()
+
+
+def until_interrupted():
+    while True:
+        fibonacci(3)
+
+
+# Locks
+
+
+class Books:
+    def __init__(self):
+        self.lock = threading.RLock()
+
+    def post(self):
+        with self.lock, self.lock:
+            pass
+
+
+def contended(take):
+    """The holder lets go once the waiter has waited for a while."""
+    holding, truth = threading.Event(), {}
+
+    def holder():
+        truth["took"] = line() + 1
+        RATES_LOCK.acquire()
+        holding.set()
+        while "asked" not in truth:
+            time.sleep(0.001)
+        time.sleep(0.4)
+        RATES_LOCK.release()
+
+    def by_with():
+        holding.wait()
+        truth["asked"] = line() + 1
+        with RATES_LOCK:
+            pass
+
+    def by_acquire():
+        holding.wait()
+        truth["refused"] = [RATES_LOCK.acquire(False), RATES_LOCK.acquire(timeout=0.001)]
+        truth["asked"] = line() + 1
+        if RATES_LOCK.acquire(timeout=60):
+            RATES_LOCK.release()
+
+    in_threads(holder, locals()[take])
+    return truth
+
+
+def every_lock_use():
+    books, jobs, ready = Books(), queue.Queue(), threading.Condition()
+    for _ in range(7):
+        books.post()
+    failed = threading.Lock()
+    for _ in range(5):
+        with contextlib.suppress(ValueError), failed:
+            failing(0)
+    stacked = threading.Lock()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(stacked)
+    with ready:
+        ready.wait(0.05)
+    with contextlib.suppress(queue.Empty):
+        jobs.get(timeout=0.05)
+
+
+def hammer():
+    busy = threading.Lock()
+
+    def hammering():
+        for _ in range(500):
+            with busy:
+                time.sleep(0)
+
+    in_threads(hammering, hammering, hammering)
+
+
+def alarmed_in_locks():
+    """Returns how often an exception from a signal handler left the lock locked."""
+
+    def ring(number, frame):
+        raise TimeoutError
+
+    signal.signal(signal.SIGALRM, ring)
+    leaks = 0
+    for _ in range(300):
+        guarded = threading.Lock()
+        with contextlib.suppress(TimeoutError):
+            signal.setitimer(signal.ITIMER_REAL, 0.0003)
+            lock_until_interrupted(guarded)
+        leaks += guarded.locked()
+    return leaks
+
+
+def lock_until_interrupted(guarded):
+    while True:
+        with guarded:
+            pass
+
+
+def take_early():
+    EARLY_LOCK.acquire()
+    return line() - 1
+
+
+def want_early():
+    threading.Thread(target=lambda: EARLY_LOCK.acquire(), name="latecomer", daemon=True).start()
+    time.sleep(0.3)
+
+
+# The process
+
+
+def tools():
+    return [sys.monitoring.get_tool(number) for number in range(6)]
+
+
+def instrumented():
+    """The names of this file's functions that still have an instrumented instruction after a call."""
+    import dis
+
+    functions = (leaf, fibonacci, Books.post)
+    leaf(1), fibonacci(2), Books().post()
+    return [
+        function.__name__
+        for function in functions
+        if any(
+            dis.opname[opcode].startswith("INSTRUMENTED")
+            for opcode in function.__code__._co_code_adaptive[::2]
+        )
+    ]
+
+
+def take_tools():
+    for number in (3, 4, 5):
+        sys.monitoring.use_tool_id(number, "rival")
+
+
+def memory():
+    if not tracemalloc.is_tracing():
+        gc.disable()
+        tracemalloc.start()
+    return {"bytes": tracemalloc.get_traced_memory()[0], "files": len(os.listdir("/proc/self/fd"))}
+
+
+def fork():
+    """The child takes over the conversation."""
+    if os.fork():
+        os.wait()
+        os._exit(0)
+    return os.getpid()
+
+
+def close_everything():
+    """Returns files that now have the numbers of whatever was open."""
+    numbers = [number for number in map(int, os.listdir("/proc/self/fd")) if number > 2]
+    os.closerange(3, 4096)
+    for number in numbers:
+        os.dup2(os.memfd_create("the program's"), number)
+    return numbers
+
+
+def sizes(*numbers):
+    return [os.fstat(int(number)).st_size for number in numbers]
+
+
+def converse():
+    print("ready", flush=True)
+    for request in sys.stdin:
+        name, *arguments = request.split()
+        print(json.dumps(globals()[name](*arguments)), flush=True)
+
+
+converse()
