@@ -198,7 +198,7 @@ def test_sigterm_writes_everything_and_traces_outlive_the_daemon(tmp_path, targe
         assert daemon.stop() == 0
         assert sampled_spans(daemon.directory, process.pid)[-1][1] > asked - 0.3
         assert not list(daemon.directory.glob("*/*.open")) and not os.listdir(daemon.runtime)
-        with pytest.raises(StackreelError, match="no daemon listens on .*; start one"):
+        with pytest.raises(StackreelError, match=r"no daemon listens on .*; start one"):
             daemon.client()
 
         daemon.start().wait_for(process.pid)

@@ -35,7 +35,7 @@ def hang(
         for record in deadlocks
         for each in record.fields.cycle + record.fields.behind
     }
-    stays = (run for run in _stays(recording) if run.end - run.start >= threshold) if stuck else ()
+    stays = (run for run in _stays(recording, threshold) if run.end - run.start >= threshold) if stuck else ()
     longest = heapq.nlargest(_MAX_KEPT, stays, key=lambda run: run.end - run.start)
     groups = _group(recording, [run for run in longest if run.thread.key not in explained])
     return {
@@ -95,13 +95,13 @@ def _describe_deadlock(recording: Recording, record: Record[Deadlock]) -> dict[s
     }
 
 
-def _stays(recording: Recording) -> Iterator[Run]:
+def _stays(recording: Recording, threshold: int) -> Iterator[Run]:
     """Each single wait, and each stretch of work during which the stack stayed the same.
 
     Waits in a row on one line are a loop that goes round, so they are not joined.
     """
     working: dict[tuple[Process, int], Run] = {}
-    for run in read_runs(recording):
+    for run in read_runs(recording, shortest=threshold):
         activity, key = run.state.activity, run.thread.key
         last = working.pop(key, None)
         if (
