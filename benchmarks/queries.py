@@ -168,7 +168,7 @@ def replay(arguments):
     (mine, _), (peer, _) = compare(commands, arguments.repeats).values()
     coverage = json.loads(stackreel("top", "--file", ours, "--json").stdout)["coverage"]
     print(
-        f"{(coverage['last'] - coverage['first']) / SECOND:.0f} s of server, {coverage['share']:.0%} covered: "
+        f"{(coverage['last'] - coverage['first']) / SECOND:.0f} s, {coverage['share']:.0%} covered: "
         f"export {mine:.2f} s, Tachyon's replay {peer:.2f} s, ratio {mine / peer:.2f}"
     )
 

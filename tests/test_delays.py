@@ -1,5 +1,7 @@
 """The rules of idleness, stalls, pauses, GIL waits and slow calls, on recordings made to order."""
 
+import random
+
 import pytest
 from reels import (
     ASLEEP,
@@ -16,6 +18,7 @@ from reels import (
     frames,
 )
 
+from stackreel.daemon.query import timeline
 from stackreel.daemon.query.states import is_idle
 from stackreel.sampler.records import Activity, State
 
@@ -173,3 +176,24 @@ def test_a_long_wait_in_an_endless_loop_is_reported_and_the_loop_is_not(answer):
     )
     assert brief(found, "called") == [(300_000, 400_000, "main", "getresponse")]
     assert found["unsure"]["count"] == 0
+
+
+@pytest.mark.parametrize("query", ["slow", "stalls"])
+def test_passing_over_short_work_changes_no_answer(tmp_path, monkeypatch, query):
+    chance = random.Random(1)
+    steps = []
+    for _ in range(300):
+        steps.append((chance.randrange(1, 4), SELECT, POLLING._replace(turned=True)))
+        for line in range(chance.randrange(4)):
+            steps.append(
+                (
+                    chance.randrange(1, 9),
+                    CALLBACK + f"view:{line + 1}",
+                    chance.choice([RUNNING, ASLEEP, SKIPPED]),
+                )
+            )
+    reel = Reel().process({"MainThread": steps}).save(tmp_path)
+    skimmed = ask(query, reel, {"limit": 1000})
+    monkeypatch.setattr(timeline, "_skim", lambda places, *_: range(len(places)))
+    assert ask(query, reel, {"limit": 1000}) == skimmed
+    assert skimmed["count"] > 5

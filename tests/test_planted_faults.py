@@ -134,7 +134,7 @@ def test_a_c_call_that_keeps_the_gil_is_named(servers, daemon):
     selection, truth = run_job(servers["batch"], "hog")
     answer = daemon.query("gil", **selection)
     assert (wait := match(truth, answer["longest"])), answer
-    assert "ticker" in [waiter["thread"] for waiter in wait["waiters"]]
+    assert wait["holder"]["tid"] == truth["pid"] not in [waiter["tid"] for waiter in wait["waiters"]]
     assert (wait["holder"]["function"], wait["holder"]["line"]) == ("hog", truth["line"])
     assert answer["holders"][0]["function"] == "hog"
 

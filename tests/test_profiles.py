@@ -179,10 +179,11 @@ def top(reel, mode="cpu", service="shop", **options):
 
 
 def test_top_lists_own_code_first_and_counts_recursion_once(shop):
-    assert top(shop) == [
+    assert top(shop, limit=0) == [
         ("price", 10, 50), ("walk", 10, 15), ("main", 0, 65),
         ("encode", 40, 40), ("[gc]", 5, 5), ("dumps", 0, 40),
     ]  # fmt: skip
+    assert top(shop) == top(shop, limit=0)[:-1]
     assert top(shop, limit=2) == [("price", 10, 50), ("encode", 40, 40)]
     assert top(shop, sort="self", limit=1) == [("encode", 40, 40)]
     assert top(shop, sort="total", limit=1) == [("main", 0, 65)]

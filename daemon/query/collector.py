@@ -52,7 +52,7 @@ def gc(recording: Recording, threshold: Threshold = LONG_PAUSE, limit: Limit = 1
         if (frame := own_frame(frames)) not in lines:
             lines[frame] = {"time": 0} | describe(frames)
         lines[frame]["time"] += weight
-    longest = Longest(limit)
+    longest = Longest(recording, limit)
     for pause in find_pauses(recording, threshold) if by_stack else ():
         longest.add(report(recording, pause))
     return {

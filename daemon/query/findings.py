@@ -138,6 +138,8 @@ def find_collections(recording: Recording, span: int) -> Iterator[Finding]:
 def find_slow_calls(recording: Recording) -> Iterator[Finding]:
     answer = slow.slow(recording, limit=_LOOKED_AT)
     for call in answer["longest"] + answer["unsure"]["longest"]:
+        if call["cause"] in ("gil", "runnable"):
+            continue  # the call is not to blame, and what is has a finding of its own
         finding = _timed(call["cause"], "slow", call, call)
         finding.routine = call["cause"] in ("sleep", "lock") and not call["in_request"]
         finding.after = _doing("io", call["call"]) if call["cause"] == "io" else ""

@@ -18,6 +18,7 @@ from stackreel.daemon.store.chunks import (
     MALFORMED,
     PART_SIZE,
     Chunk,
+    Entry,
     Memo,
     Process,
     Thread,
@@ -60,6 +61,8 @@ class Recording:
         self._coverage: Coverage | None = None
         # Chunks that later passes need not read again, up to PART_SIZE in all.
         self._kept: dict[str, list[Chunk]] = {}
+        self._decoded: dict[Entry, Batch] = {}
+        self._room = 0  # for more of those, in bytes of their records
         self._idle: Memo[tuple[int, State], bool] = Memo(
             lambda key: is_idle(self.stacks.frames(key[0]), key[1])
         )
@@ -136,7 +139,7 @@ class Recording:
                 coverage.others.add(chunk.process[entry.key].service)
                 continue
             try:
-                batch = Batch.decode(chunk, entry).clip(since, until)
+                batch = self._decode(chunk, entry).clip(since, until)
             except MALFORMED:
                 chunk.damage.append((entry.written, entry.written))
                 continue
@@ -149,6 +152,19 @@ class Recording:
                     batch = self._only_selected_threads(batch)
                     coverage.has_thread |= bool(batch.samples.threads)
                 yield batch
+
+    def expect_many_passes(self) -> None:
+        """Keeps batches as they are decoded, up to about 80 MB of memory."""
+        self._room = 8 << 20
+
+    def _decode(self, chunk: Chunk, entry: Entry) -> Batch:
+        if self._decoded and (batch := self._decoded.get(entry)) and batch.chunk is chunk:
+            return batch
+        batch = Batch.decode(chunk, entry)
+        if self._room > 0:
+            self._room -= len(entry.fields)
+            self._decoded[entry] = batch
+        return batch
 
     def _only_selected_threads(self, batch: Batch) -> Batch:
         has_thread = self.selection.has_thread

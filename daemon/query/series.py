@@ -108,6 +108,7 @@ def series(
     recording: Recording, points: Annotated[int, msgspec.Meta(ge=1, le=5000)] = 400, marks: bool = True
 ) -> dict[str, Any]:
     """The `series` query: at most about `points` steps, with None in a step that has no samples."""
+    recording.expect_many_passes()
     since, until = recording.selection.since, recording.selection.until
     if since is None or until is None or until - since > points * _STEPS[-1]:
         present = recording.coverage().processes.values()

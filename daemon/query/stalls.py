@@ -18,11 +18,15 @@ from stackreel.daemon.query.stretches import (
     report,
 )
 from stackreel.daemon.query.timeline import Run, read_runs
-from stackreel.daemon.store.chunks import Memo, Process
-from stackreel.sampler.records import RUN_FIELDS, Activity, ThreadRuns
+from stackreel.daemon.store.chunks import Chunk, Memo, Process
+from stackreel.sampler.records import RUN_FIELDS, Activity, State, ThreadRuns
 
 _RUN_ONCE = ("asyncio/base_events.py", "_run_once")
 _RUNNER = ("asyncio/runners.py", "run")
+
+
+def _tells_of_a_loop(state: State) -> bool:
+    return bool(state.task) or state.call == "epoll_pwait"
 
 
 class _Loops:
@@ -40,6 +44,10 @@ class _Loops:
             lambda number: place_of(self._stacks.frame_table[number]) in (_RUN_ONCE, _RUNNER)
         )
         self._uvloop_callers: set[int] = set()
+        self._chunk: Chunk | None = None
+        # By the numbers of that chunk's stacks and states.
+        self._inside_chunk: dict[int, bool] = {}
+        self._telling: dict[int, bool] = {}
 
     def _is_inside(self, stack: int) -> bool:
         path = self._stacks.path(stack)
@@ -62,10 +70,12 @@ class _Loops:
     def wanted(self, batch: Batch, stored: ThreadRuns) -> bool:
         if (batch.process, stored.tid) in self.threads:
             return True
-        chunk = batch.chunk
-        found = any(self._inside[chunk.stack[number]] for number in set(stored.runs[1::RUN_FIELDS])) or any(
-            chunk.state[number].task or chunk.state[number].call == "epoll_pwait"
-            for number in set(stored.runs[2::RUN_FIELDS])
+        if (chunk := batch.chunk) is not self._chunk:
+            self._chunk = chunk
+            self._inside_chunk = Memo(lambda number: self._inside[chunk.stack[number]])
+            self._telling = Memo(lambda number: _tells_of_a_loop(chunk.state[number]))
+        found = any(map(self._inside_chunk.__getitem__, stored.runs[1::RUN_FIELDS])) or any(
+            map(self._telling.__getitem__, stored.runs[2::RUN_FIELDS])
         )
         if found:
             self.threads.add((batch.process, stored.tid))
@@ -81,12 +91,12 @@ class _Loops:
 
 
 def _find(recording: Recording, loops: _Loops, threshold: int) -> Iterator[Stretch]:
-    runs = read_runs(recording, loops.wanted)
+    runs = read_runs(recording, loops.wanted, threshold)
     return find_stretches(runs, loops.is_busy, lambda _, run: run.state.turned, threshold)
 
 
 def stalls(recording: Recording, threshold: Threshold = LONG, limit: Limit = 20) -> dict[str, Any]:
-    loops, longest = _Loops(recording), Longest(limit)
+    loops, longest = _Loops(recording), Longest(recording, limit)
     for stretch in _find(recording, loops, threshold):
         longest.add(report(recording, stretch))
     return {"threshold": threshold, "loops": len(loops.threads)} | longest.answer()

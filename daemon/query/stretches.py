@@ -2,7 +2,7 @@
 
 import heapq
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, Any
@@ -136,31 +136,53 @@ def report(recording: Recording, stretch: Stretch) -> dict[str, Any]:
     } | blame(recording, stretch.weights)
 
 
-class Longest:
-    """Keeps the longest of any number of reports, and counts all of them by their line."""
+@dataclass(slots=True)
+class _Line:
+    count: int = 0
+    total: int = 0
+    longest: list[tuple[bool, int, int, dict[str, Any]]] = field(default_factory=list)  # a heap
 
-    def __init__(self, limit: int) -> None:
+
+class Longest:
+    """Counts any number of reports by their line, and keeps the longest of each line.
+
+    So a line that is slow all the time does not crowd out one that was slow once. What was going on at
+    the selection's `at` is always kept.
+    """
+
+    def __init__(self, recording: Recording, limit: int) -> None:
+        self._at = recording.selection.at
         self._limit = limit
-        self._heap: list[tuple[int, int, dict[str, Any]]] = []
         self._order = itertools.count()
-        self._lines: dict[tuple[Any, ...], dict[str, Any]] = {}
+        self._lines: defaultdict[tuple[Any, ...], _Line] = defaultdict(_Line)
 
     def add(self, found: dict[str, Any]) -> None:
-        push = heapq.heappush if len(self._heap) < self._limit else heapq.heappushpop
-        push(self._heap, (found["length"], next(self._order), found))
-        key = tuple(found.get(name) for name in ("service", "function", "file", "line", "cause", "single"))
-        line = self._lines.setdefault(key, {"count": 0, "total": 0, "longest": found})
-        line["count"] += 1
-        line["total"] += found["length"]
-        if found["length"] > line["longest"]["length"]:
-            line["longest"] = found
+        line = self._lines[tuple(found[name] for name in ("service", "function", "file", "line", "cause"))]
+        line.count += 1
+        line.total += found["length"]
+        # Times are printed, and so typed, to a tenth of a second.
+        asked_for = self._at is not None and -100_000 <= self._at - found["start"] <= found["length"]
+        push = heapq.heappush if len(line.longest) < max(2, self._limit) else heapq.heappushpop
+        push(line.longest, (asked_for, found["length"], next(self._order), found))
 
     def answer(self) -> dict[str, Any]:
         """`longest` is in order of time, and `lines` by the time that they took in all."""
-        lines = sorted(self._lines.values(), key=lambda line: -line["total"])
+        lines = sorted(self._lines.values(), key=lambda line: -line.total)
+        ranked = sorted(
+            (not asked_for, rank, -length, order, found)
+            for line in lines
+            for rank, (asked_for, length, order, found) in enumerate(sorted(line.longest, reverse=True))
+        )
         return {
-            "count": sum(line["count"] for line in lines),
-            "total": sum(line["total"] for line in lines),
-            "longest": sorted((found for *_, found in self._heap), key=lambda found: found["start"]),
-            "lines": lines[: self._limit],
+            "count": sum(line.count for line in lines),
+            "total": sum(line.total for line in lines),
+            "longest": sorted((each[-1] for each in ranked[: self._limit]), key=lambda found: found["start"]),
+            "lines": [
+                {
+                    "count": line.count,
+                    "total": line.total,
+                    "longest": max(each[1:] for each in line.longest)[-1],
+                }
+                for line in lines[: self._limit]
+            ],
         }

@@ -53,6 +53,7 @@ def _write_summary(group: list[ChunkFile]) -> None:
 
 
 def summarize(recording: Recording) -> bytes:
+    recording.expect_many_passes()
     detailed = read_totals(recording, detailed=True)
     coverage = recording.coverage()
     header = {"summary": SUMMARY_VERSION, "all_threads": detailed.has_all_threads}

@@ -1,7 +1,8 @@
 """What each thread did, run after run, in wall time. Memory holds one run for each live thread."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from stackreel.daemon.query.batches import Batch
@@ -30,11 +31,12 @@ class Run(NamedTuple):
 
 
 def read_runs(
-    recording: Recording, wanted: Callable[[Batch, ThreadRuns], bool] | None = None
+    recording: Recording, wanted: Callable[[Batch, ThreadRuns], bool] | None = None, shortest: int = 0
 ) -> Iterator[Run]:
     """In order of time for each thread, and only roughly across threads: a run comes once it has ended.
 
-    Making runs is the costly part. `wanted` passes over a thread's second before that.
+    Making runs is the costly part. `wanted` passes over a thread's second before that. With `shortest`,
+    work that lies between two idle runs and takes clearly less may be left out, and so may idle runs.
     """
     # For each process: where its last batch ended, and each thread's last run, or None if it was not wanted.
     unfinished: dict[Process, tuple[int, dict[int, Run | None]]] = {}
@@ -55,7 +57,7 @@ def read_runs(
                     continue
                 follows = adjoins and not thread.first_tick and thread.tid in before
                 last = before.pop(thread.tid, None) or after.pop(thread.tid, None)
-                runs = _make_runs(batch, thread, slot_start, resolved, follows)
+                runs = _make_runs(batch, thread, slot_start, resolved, follows, shortest)
                 if last and follows and runs[0].kept == CONTINUED and last.stack == runs[0].stack:
                     runs[0] = _join(last, runs[0])
                 elif last:
@@ -87,23 +89,41 @@ def _make_runs(
     slot_start: Callable[[int], int],
     resolved: dict[tuple[int, int], tuple[int, State]],
     follows: bool,
+    shortest: int,
 ) -> list[Run]:
-    thread, interval, tick = batch.thread(stored.tid), batch.samples.interval, stored.first_tick
+    thread, interval, flat = batch.thread(stored.tid), batch.samples.interval, stored.runs
+    places = list(map(resolved.__getitem__, zip(flat[1::RUN_FIELDS], flat[2::RUN_FIELDS], strict=False)))
+    starts = list(accumulate(flat[::RUN_FIELDS], initial=stored.first_tick))
+    boosts = dict(zip(stored.boosts[::2], stored.boosts[1::2], strict=False))
     runs = []
     make, skipped = tuple.__new__, Activity.SKIPPED
-    for ticks, stack, state_number, kept in zip(*[iter(stored.runs)] * RUN_FIELDS, strict=True):
-        stack, state = resolved[stack, state_number]
-        start = slot_start(tick)
-        tick += ticks
-        end = start + interval if ticks == 1 else slot_start(tick - 1) + interval
-        weight = 0 if state.activity is skipped else ticks * interval
+    skim = shortest > interval and len(places) > 3
+    for index in _skim(places, starts, slot_start, shortest) if skim else range(len(places)):
+        stack, state = places[index]
+        ticks, kept = flat[index * RUN_FIELDS], flat[index * RUN_FIELDS + 3]
+        start = slot_start(starts[index])
+        end = start + interval if ticks == 1 else slot_start(starts[index + 1] - 1) + interval
+        weight = 0 if state.activity is skipped else ticks * interval + boosts.get(index, 0)
         runs.append(
             make(Run, (thread, start, end, stack, state, kept, ticks, weight, interval, follows, False))
         )
         follows = True
-    for index, boost in zip(stored.boosts[::2], stored.boosts[1::2], strict=True):
-        runs[index] = runs[index]._replace(weight=runs[index].weight + boost)
     return runs
+
+
+def _skim(
+    places: list[tuple[int, State]], starts: list[int], slot_start: Callable[[int], int], shortest: int
+) -> Iterable[int]:
+    """The runs at both ends, and each spell of work that may be long enough, with the idle runs around it."""
+    is_idle = Activity.IDLE
+    idle = [index for index, (_, state) in enumerate(places) if state[0] is is_idle]
+    if not idle:
+        return range(len(places))
+    kept = {*range(idle[0] + 1), *range(idle[-1], len(places))}
+    for before, after in pairwise(idle):
+        if after > before + 1 and slot_start(starts[after]) - slot_start(starts[before + 1] - 1) >= shortest:
+            kept.update(range(before, after + 1))
+    return sorted(kept)
 
 
 def _join(first: Run, second: Run) -> Run:

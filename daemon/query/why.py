@@ -17,6 +17,7 @@ _MOST_ROUTINE = 2
 
 def why(recording: Recording, limit: Limit = 10) -> dict[str, Any]:
     """Findings of one kind at one line are one, with their `count`; the one shown ranks highest."""
+    recording.expect_many_passes()
     rows = list(read_rows(recording))
     present = recording.coverage().processes.values()
     if not present:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import json
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -76,7 +77,7 @@ class Select(NamedTuple):
     def _moments(self) -> Iterator[Moment | None]:
         texts = {"--since": self.since, "--until": self.until, "--at": self.at}
         now = time.time_ns() // 1000
-        if self.file and any(texts.values()):
+        if self.file and any(texts.values()) and os.path.isfile(self.file):
             from stackreel.daemon.store.reading import last_written
 
             now = last_written(self.file) or now

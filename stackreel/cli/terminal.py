@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+import textwrap
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
@@ -77,6 +78,18 @@ def table(rows: Iterable[Sequence[str]], align: str, header: Sequence[str] = ())
     return ["  ".join(fit(row, index) for index in used).rstrip() for row in cells]
 
 
+def wrapped_table(rows: Sequence[Sequence[str]], align: str) -> list[list[str]]:
+    """Each row's lines. Rows have one more column than `align`: words, which wrap on a terminal."""
+    width = screen_width()
+    made = []
+    for start, row in zip(table([(*row[:-1], "|") for row in rows], align + ">"), rows, strict=True):
+        start, text = start[:-1], clean(row[-1])
+        room = max(20, (width or 0) - width_of(start)) // (2 if width_of(text) > len(text) else 1)
+        first, *rest = (textwrap.wrap(text, room, break_on_hyphens=False) if width else []) or [text]
+        made.append([start + first, *(" " * width_of(start) + line for line in rest)])
+    return made
+
+
 def duration(microseconds: float) -> str:
     """Two or three figures: `40 µs`, `600 ms`, `1.1 s`, `12 min`."""
     for unit, size, limit in (("µs", 1, 999.5), ("ms", 1e3, 999.5), ("s", 1e6, 600), ("min", 6e7, 600)):
@@ -125,7 +138,8 @@ def heading(coverage: Mapping[str, Any]) -> Iterator[str]:
     processes = count(coverage["processes"], "process")
     if coverage["exited"] and coverage["processes"] > 1:
         processes += f" ({coverage['exited']} ended)"
-    span = f"{clock(coverage['first'])} to {clock(coverage['last'])}"
+    first, last = clock(coverage["first"]), clock(coverage["last"])
+    span = f"{first} to {last[-8:] if first[:-8] == last[:-8] else last}"
     yield f"{who}: {processes}, {span}, {int(coverage['share'] * 100 + 0.05)}% covered"
     yield from gap_lines(coverage)
 

@@ -1,14 +1,13 @@
 """`stackreel why`"""
 
 import shlex
-import textwrap
 from collections.abc import Iterator
 from typing import Any
 
 import click
 
 from stackreel.cli.select import Select, query_options, show
-from stackreel.cli.terminal import clean, clock, culprit, duration, screen_width, table, width_of
+from stackreel.cli.terminal import clock, culprit, duration, wrapped_table
 
 
 @click.command()
@@ -29,21 +28,18 @@ def _render(answer: dict[str, Any], select: Select) -> Iterator[str]:
     if not findings:
         yield "Nothing stands out: no stall, contention, long pause or slow call, and little CPU."
     several = len(coverage["services"]) > 1
-    starts = table(
-        [
-            (
-                clock(each["start"], True) if each["start"] else "in all" * bool(each["length"]),
-                duration(each["length"]) if each["length"] else "",
-                each["kind"].replace("deadlock", "DEADLOCK"),
-                each["service"] * several,
-                "|",
-            )
-            for each in findings
-        ],
-        "<><<>",
-    )
-    for start, finding in zip(starts, findings, strict=True):
-        yield from _wrap(start[:-1], clean(_text(finding)))
+    rows = [
+        (
+            clock(each["start"], True) if each["start"] else "in all" * bool(each["length"]),
+            duration(each["length"]) if each["length"] else "",
+            each["kind"].replace("deadlock", "DEADLOCK"),
+            each["service"] * several,
+            _text(each),
+        )
+        for each in findings
+    ]
+    for lines in wrapped_table(rows, "<><<"):
+        yield from lines
     if answer["more"]:
         yield f"and {answer['more']} more; -n shows them"
     yield ""
@@ -52,16 +48,8 @@ def _render(answer: dict[str, Any], select: Select) -> Iterator[str]:
 
 def _text(finding: dict[str, Any]) -> str:
     text = " ".join(filter(None, (finding["before"], finding["place"] and culprit(finding["place"]))))
-    times = f" ({finding['count']} times)" if finding["count"] > 1 else ""
+    times = f" ({finding['count']}x)" if finding["count"] > 1 else ""
     return ", ".join(filter(None, (text, finding["after"]))) + times
-
-
-def _wrap(start: str, text: str) -> list[str]:
-    if (width := screen_width()) is None:
-        return [start + text]
-    room = max(20, width - width_of(start)) // (2 if width_of(text) > len(text) else 1)
-    first, *rest = textwrap.wrap(text, room, break_on_hyphens=False) or [""]
-    return [start + first, *(" " * width_of(start) + line for line in rest)]
 
 
 def _next(findings: list[dict[str, Any]], select: Select) -> list[str]:
