@@ -16,7 +16,8 @@ from stackreel.daemon.store.chunks import Memo, Process, Thread
 MAX_SLICES = 1_000_000
 _FIRST_MADE_UP_ID = 10_000_000  # above any id that the kernel gives out
 
-_to_json = json.JSONEncoder(separators=(",", ":")).encode
+# Perfetto shows a `\u` escape as it is written, so text stays UTF-8.
+_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 @dataclass(slots=True)
@@ -51,6 +52,7 @@ class Trace:
         """In any order, but of two slices with the same times the outer one first.
 
         The track "" is the thread itself. The category is the track's name unless one is given.
+        Details are texts and numbers.
         """
         self._count += 1
         if self._count > MAX_SLICES:
@@ -72,13 +74,14 @@ class Trace:
 
     def _events(self) -> Iterator[str]:
         quoted = Memo[str, str](lambda text: _to_json(printable(text)))
+        arguments = Memo(_arguments)
         made_up = _FIRST_MADE_UP_ID
         named: set[int] = set()
         for index, ((process, tid, track), slices) in enumerate(sorted(self._tracks.items())):
             if process.pid not in named:
                 named.add(process.pid)
-                yield _metadata("process_name", f'"pid":{process.pid}', name=printable(process.service))
-            label = printable(self._threads[process, tid].label + (track and f": {track}"))
+                yield _metadata("process_name", f'"pid":{process.pid}', name=process.service)
+            label = self._threads[process, tid].label + (track and f": {track}")
             for spare, layer in enumerate(_nest(slices)):
                 made_up += 1
                 place = f'"pid":{process.pid},"tid":{made_up if track or spare else tid}'
@@ -86,7 +89,7 @@ class Trace:
                 yield _metadata("thread_sort_index", place, sort_index=index)
                 for each in layer:
                     each.place = place
-                    details = f',"args":{_to_json(each.details)}' if each.details else ""
+                    details = arguments[tuple(each.details.items())] if each.details else ""
                     yield (
                         f'{{"ph":"X","name":{quoted[each.name]},"cat":{quoted[each.category]},{place},'
                         f'"ts":{each.start},"dur":{each.end - each.start}{details}}}'
@@ -102,7 +105,12 @@ class Trace:
 
 
 def _metadata(kind: str, place: str, **details: Any) -> str:
-    return f'{{"ph":"M","name":"{kind}",{place},"args":{_to_json(details)}}}'
+    return f'{{"ph":"M","name":"{kind}",{place}{_arguments(tuple(details.items()))}}}'
+
+
+def _arguments(details: tuple[tuple[str, Any], ...]) -> str:
+    cleaned = {key: printable(value) if isinstance(value, str) else value for key, value in details}
+    return f',"args":{_to_json(cleaned)}'
 
 
 def _nest(slices: list[Slice]) -> list[list[Slice]]:

@@ -151,7 +151,10 @@ def _merge(
 
 
 def _changed_functions(tree: Stacks, judge: _Judge, lines: Mapping[int, int]) -> list[dict[str, Any]]:
-    """Those whose own time changed, and those whose total did without any one callee to blame."""
+    """Those whose own time changed, and those whose total did without any one callee to blame.
+
+    Own code comes first, and its own time includes that of the libraries that it called.
+    """
     nodes_of: defaultdict[int, list[int]] = defaultdict(list)
     callers: defaultdict[int, set[int]] = defaultdict(set)
     for node in range(1, len(tree.parents)):
@@ -159,12 +162,13 @@ def _changed_functions(tree: Stacks, judge: _Judge, lines: Mapping[int, int]) ->
         callers[tree.leaves[node]].add(tree.leaves[tree.parents[node]])
     outermost = _outermost(tree)
     sides = judge.before, judge.after
+    charged = [_charge(tree, side.own) for side in sides]
 
     measured = {}
     explained: set[int] = set()
     for function, nodes in nodes_of.items():
         frame = tree.frame_table[function]
-        own = [sum(side.own.get(node, 0) for node in nodes) for side in sides]
+        own = [sum(side[node] for node in nodes) for side in charged]
         total = [sum(side.totals[node] for node in nodes if outermost[node]) for side in sides]
         own_change, total_change = judge.change(frame, *own), judge.change(frame, *total)
         if own_change or total_change:
@@ -181,7 +185,11 @@ def _changed_functions(tree: Stacks, judge: _Judge, lines: Mapping[int, int]) ->
             nodes_of[function], key=lambda each: sign * (sides[1].totals[each] - sides[0].totals[each])
         )
         frame = tree.frame_table[function]
-        own_callers = [caller for caller in tree.frames(node) if caller != frame and is_own(caller)]
+        own_callers = [
+            caller
+            for caller in tree.frames(node)
+            if is_own(caller) and caller.name not in (frame.name, "<module>")
+        ]
         rows.append(
             {
                 "function": frame.name,
@@ -195,7 +203,20 @@ def _changed_functions(tree: Stacks, judge: _Judge, lines: Mapping[int, int]) ->
                 "change": (own_change or total_change) / SECOND,
             }
         )
-    return sorted(rows, key=lambda row: -abs(row["change"]))
+    return sorted(rows, key=lambda row: (row["origin"] != "own", -abs(row["change"])))
+
+
+def _charge(tree: Stacks, own: Mapping[int, int]) -> list[int]:
+    """For each node its own time, and for own code also that of the libraries right below it."""
+    mine = list(map(is_own, tree.frame_table))
+    times = [own.get(node, 0) for node in range(len(tree.parents))]
+    gathered = times.copy()
+    for node in range(len(times) - 1, 0, -1):
+        if mine[tree.leaves[node]]:
+            times[node] = gathered[node]
+        else:
+            gathered[tree.parents[node]] += gathered[node]
+    return times
 
 
 def _outermost(tree: Stacks) -> list[bool]:

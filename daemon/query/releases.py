@@ -21,18 +21,17 @@ def match_files(functions: Iterable[tuple[str, str]], sides: Sequence[list[list[
     everywhere = set.intersection(*({file for files in side for file in files} for side in sides))
 
     @functools.cache
-    def users(folder: str) -> set[frozenset[str]]:
-        return {files for files in processes if any(file.startswith(folder) for file in files)}
-
-    @functools.cache
-    def are_releases(*folders: str) -> bool:
-        """No process ran code from both, and they differ in a version or each holds a whole program."""
-        if users(folders[0]) & users(folders[1]):
+    def are_releases(one: str, other: str, share_package: bool) -> bool:
+        """No process ran code from both, and they differ in a version or hold a package or a program."""
+        inner_first = sorted((one, other), key=len, reverse=True)
+        used = {
+            frozenset(next(filter(file.startswith, inner_first), None) for file in files)
+            for files in processes
+        }
+        if any({one, other} <= folders for folders in used):
             return False
-        return len({_VERSION.sub("0", folder) for folder in folders}) == 1 or all(
-            any(all(file.startswith(folder) for file in files) for files in users(folder))
-            for folder in folders
-        )
+        whole = frozenset([one]) in used and frozenset([other]) in used
+        return whole or share_package or _VERSION.sub("0", one) == _VERSION.sub("0", other)
 
     matches: dict[str, str] = {}
     libraries: dict[str, str] = {}
@@ -44,7 +43,7 @@ def match_files(functions: Iterable[tuple[str, str]], sides: Sequence[list[list[
             earlier = namesakes[name, file.rpartition("/")[2]]
             for other in earlier:
                 apart = file == other or {file, other} <= everywhere
-                if not apart and are_releases(*_differing_folders(file, other)):
+                if not apart and are_releases(*_split(file, other)):
                     matches[file] = other
                     break
             else:
@@ -55,8 +54,10 @@ def match_files(functions: Iterable[tuple[str, str]], sides: Sequence[list[list[
     return matches
 
 
-def _differing_folders(*files: str) -> list[str]:
+def _split(*files: str) -> tuple[str, str, bool]:
+    """The folders in which two paths differ, and whether they share more than the file's name."""
     paths = [file.split("/") for file in files]
     ends = zip(*map(reversed, paths), strict=False)
     shared = len(list(takewhile(lambda parts: parts[0] == parts[1], ends)))
-    return ["".join(f"{part}/" for part in path[:-shared]) for path in paths]
+    one, other = ("".join(f"{part}/" for part in path[:-shared]) for path in paths)
+    return one, other, shared > 1

@@ -100,19 +100,23 @@ def _render(answer: dict[str, Any], limit: int) -> Iterator[str]:
     if not changed:
         yield "no function differs by more than sampling noise; longer ranges show smaller changes"
         return
-    shown = changed[: limit or None]
+    largest = sorted(changed, key=lambda row: -abs(row["change"]))[: limit or None]
+    shown = sorted(largest, key=lambda row: row["origin"] != "own")
     rows = [
         [
             f"{row['change']:+.3f}",
             f"{row['before']:.3f}",
             f"{row['after']:.3f}",
-            (f"{row['via']} > " if row["via"] and row["origin"] != "own" else "")
+            (f"{row['via']} > " if row["via"] else "")
             + row["function"]
             + (" and callees" if row["with_callees"] else ""),
             location(row["file"], row["line"]),
         ]
         for row in shown
     ]
-    yield from table(rows, ">>><<", ["CHANGE", "BEFORE", "AFTER", "FUNCTION", ""])
+    lines = table(rows, ">>><<", ["CHANGE", "BEFORE", "AFTER", "FUNCTION", ""])
+    if 0 < (own := sum(row["origin"] == "own" for row in shown)) < len(shown):
+        lines.insert(1 + own, "libraries and the rest, also counted in the code that called them:")
+    yield from lines
     if more := len(changed) - len(shown):
         yield f"{count(more, 'smaller change')}; --limit 0 shows all"

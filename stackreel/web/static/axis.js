@@ -32,7 +32,9 @@ const day = (time) => new Date(time / 1000).toLocaleDateString("en", { month: "s
 function describeRange([since, until]) {
   const grain = until - since < 20 * SECOND ? SECOND / 10 : SECOND;
   const lastDay = day(until) === day(since) ? "" : `${day(until)}, `;
-  return `${day(since)}, ${clock(since, grain)} – ${lastDay}${clock(until, grain)}  (${duration(until - since)})`;
+  const zone = new Date(until / 1000).toLocaleString("en", { timeZoneName: "short" }).split(" ").at(-1);
+  const span = `${day(since)}, ${clock(since, grain)} – ${lastDay}${clock(until, grain)}`;
+  return `${span} ${zone}  (${duration(until - since)})`;
 }
 
 class TimeAxis {

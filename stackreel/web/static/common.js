@@ -12,10 +12,10 @@ function el(spec, properties, ...children) {
 
 /** Shows control characters and direction overrides instead of obeying them. */
 function printable(text) {
-  return text.replace(
-    /[\p{Cc}\u2028-\u202e\u2066-\u2069]/gu,
-    (character) => "\\u" + character.charCodeAt(0).toString(16).padStart(4, "0"),
-  );
+  return text.replace(/[\p{Cc}\u2028-\u202e\u2066-\u2069]/gu, (character) => {
+    const code = character.charCodeAt(0).toString(16).padStart(2, "0");
+    return { "\n": "\\n", "\r": "\\r", "\t": "\\t" }[character] ?? (code.length > 2 ? "\\u" : "\\x") + code;
+  });
 }
 
 function hash(text, seed = 2166136261) {
@@ -67,6 +67,12 @@ function blank(canvas, width, height) {
 /** Cuts monospaced text to a number of characters. */
 function shorten(text, room) {
   return text.length <= room ? text : room < 3 ? "" : text.slice(0, room - 1) + "…";
+}
+
+/** A file with the folder that it is in, unless that is the standard library's. */
+function placeOf({ file, line }) {
+  const path = file.split("/").slice(-2).join("/").replace(/^python3[.\dt]*\//, "");
+  return path && path + (line ? `:${line}` : "");
 }
 
 function duration(microseconds) {

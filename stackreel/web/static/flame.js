@@ -3,7 +3,7 @@
 
 class FlameGraph {
   static ROW = 20;
-  static THINNEST = 0.5;
+  static THINNEST = 1.5;
   static ORIGINS = { own: "your code", library: "libraries", other: "not Python" };
 
   /** `onchange` gets {zoom, search}, the same that `show` takes. */
@@ -15,7 +15,8 @@ class FlameGraph {
     this.reset = el("button.reset", { hidden: true, onclick: () => this.zoom(0) }, "Reset zoom");
     this.legend = el("span.legend");
     this.canvas = el("canvas", { tabIndex: 0, role: "img" });
-    this.sheet = el("div.sheet", {}, this.canvas);
+    this.outline = el("div.outline", { hidden: true });
+    this.sheet = el("div.sheet", {}, this.canvas, this.outline);
     this.scroller = el("div.scroller", {}, this.sheet);
     container.classList.add("flame");
     container.append(el("div.toolbar", {}, this.input, this.matched, this.reset, this.legend), this.scroller);
@@ -30,7 +31,9 @@ class FlameGraph {
     canvas.onpointerleave = canvas.onblur = () => this.point(-1);
     canvas.onclick = (event) => {
       const node = this.nodeAt(event);
-      if (node >= 0) this.zoom(node);
+      if (node < 0) return;
+      this.zoom(node);
+      this.point(this.nodeAt(event), event);
     };
     canvas.onkeydown = (event) => this.steer(event);
     input.oninput = () => {
@@ -54,7 +57,6 @@ class FlameGraph {
   show(graph, { zoom = "", search = "" }) {
     if (graph !== this.tree?.graph) {
       this.tree = new CallTree(graph);
-      this.pointed = -1;
       this.largestChange = (graph.change ?? []).reduce((most, change) => Math.max(most, Math.abs(change)), 0);
       const kinds = this.tree.isDiff ? { more: "more", less: "less", same: "within noise" } : FlameGraph.ORIGINS;
       const swatches = Object.entries(kinds).map(([kind, label]) => swatch(`var(--${kind})`, label));
@@ -77,6 +79,7 @@ class FlameGraph {
   setRoot(node) {
     const { scroller, tree } = this;
     this.root = node;
+    this.point(-1);
     this.reset.hidden = !node;
     this.sheet.style.height = `${tree.rowsBelow(node) * FlameGraph.ROW}px`;
     const top = tree.graph.depth[node] * FlameGraph.ROW - scroller.scrollTop;
@@ -141,10 +144,13 @@ class FlameGraph {
   }
 
   point(node, position) {
-    if (node !== this.pointed) this.repaint();
     this.pointed = node;
+    this.outline.hidden = node < 0;
     this.canvas.style.cursor = node < 0 ? "" : "pointer";
     if (node < 0) return tooltip.hide();
+    const [x, wide] = this.box(node);
+    this.outline.style.translate = `${Math.round(x)}px ${this.tree.graph.depth[node] * FlameGraph.ROW}px`;
+    this.outline.style.width = `${Math.round(wide) - 1}px`;
     const lines = this.describe(node);
     this.canvas.ariaLabel = lines.join(", ");
     tooltip.show(position, ...lines);
@@ -173,8 +179,7 @@ class FlameGraph {
       const strength = Math.round(3 * Math.sqrt(Math.abs(change) / this.largestChange));
       return theme(`${change > 0 ? "more" : "less"}-${Math.max(strength, 1)}`);
     }
-    const { origin, hash } = tree.at(node);
-    return theme(origin === "other" ? origin : `${origin}-${1 + (hash % 3)}`);
+    return theme(tree.at(node).shade);
   }
 
   draw() {
@@ -187,20 +192,25 @@ class FlameGraph {
     const character = context.measureText("0").width;
     const scale = width / total[root];
 
+    const fill = (colour, x, y, wide) => {
+      const [left, right] = [Math.round(x), Math.round(x + wide)];
+      context.fillStyle = colour;
+      context.fillRect(left, y, right - left - (wide > 4 ? 1 : 0), ROW - 1);
+    };
+
     const paint = (node, x, wide) => {
       const y = depth[node] * ROW - scrollTop;
       if (y <= -ROW) return;
       const faded = node < root || (this.marked && !this.marked[tree.graph.function[node]]);
       context.globalAlpha = faded ? 0.45 : 1;
-      context.fillStyle = this.colour(node);
-      context.fillRect(x, y, wide > 2 ? wide - 1 : wide, ROW - 1);
+      fill(this.colour(node), x, y, wide);
       const room = Math.floor((wide - 7) / character);
       if (room < 3) return;
       const { name, file } = tree.at(node);
       context.globalAlpha = faded ? 0.7 : 1;
       context.fillStyle = theme("box-text");
       context.fillText(shorten(name, room), x + 4, y + ROW / 2);
-      const place = file && printable(`${file.split("/").at(-1)}:${tree.graph.line[node]}`);
+      const place = room > name.length + 6 && printable(placeOf({ file, line: tree.graph.line[node] }));
       if (!place || name.length + place.length + 2 > room) return;
       context.globalAlpha *= 0.6;
       context.fillText(place, x + 4 + (name.length + 2) * character, y + ROW / 2);
@@ -208,16 +218,19 @@ class FlameGraph {
 
     for (const node of tree.ancestors(root)) paint(node, 0, width);
     for (let node = root; node < tree.end[root]; ) {
-      const wide = total[node] * scale;
-      const visible = wide >= THINNEST && depth[node] * ROW < scrollTop + height;
-      if (visible) paint(node, (tree.left[node] - tree.left[root]) * scale, wide);
-      node = visible ? node + 1 : tree.end[node];
+      const [x, y] = [(tree.left[node] - tree.left[root]) * scale, depth[node] * ROW - scrollTop];
+      if (y >= height) {
+        node = tree.end[node];
+      } else if (total[node] * scale >= THINNEST || node === root) {
+        paint(node, x, total[node] * scale);
+        node++;
+      } else {
+        // Siblings come heaviest first, so one pale box stands for this one and all that follow.
+        const parent = tree.parent[node];
+        context.globalAlpha = 0.6;
+        fill(theme("other"), x, y, (tree.left[parent] + total[parent] - tree.own[parent] - tree.left[node]) * scale);
+        node = tree.end[parent];
+      }
     }
-
-    context.globalAlpha = 1;
-    if (this.pointed < 0) return;
-    const [x, wide] = this.box(this.pointed);
-    context.strokeStyle = theme("text");
-    context.strokeRect(x + 0.5, depth[this.pointed] * ROW - scrollTop + 0.5, Math.max(wide - 2, 1), ROW - 2);
   }
 }

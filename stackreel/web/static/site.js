@@ -225,8 +225,9 @@ function showView(view, message = "") {
 function showTimeline(extent, data) {
   shown = extent;
   const selected = ranges();
+  const chosen = Object.keys(selected).filter((which) => state[which]);
   $("range").textContent = describeRange(selected.range ?? shown);
-  timeline.show({ ...data, since: shown[0], until: shown[1] }, selected);
+  timeline.show({ ...data, since: shown[0], until: shown[1] }, selected, chosen);
 }
 
 async function render() {

@@ -34,10 +34,6 @@ function tableLine(columns, row, name, onpick) {
   return el("tr", { tabIndex: 0, onclick: () => onpick(row), onkeydown }, ...cells, label);
 }
 
-function placeOf({ file, line }) {
-  return file && file.split("/").slice(-2).join("/") + (line ? `:${line}` : "");
-}
-
 /** From an answer of the `top` query. */
 function topTable({ rows, total, by }, onpick) {
   const share = (title, value) => ({
@@ -64,7 +60,8 @@ function topTable({ rows, total, by }, onpick) {
 /** From an answer of `diff`. */
 function changeTable({ functions, unit }, onpick) {
   if (!functions.length) return el("p.summary", {}, "No function differs by more than sampling noise.");
-  const largest = Math.abs(functions[0].change);
+  const shown = functions.slice(0, 500);
+  const largest = Math.max(...shown.map((row) => Math.abs(row.change)));
   const columns = [
     {
       title: `change, ${unit}`,
@@ -75,8 +72,9 @@ function changeTable({ functions, unit }, onpick) {
     ...["before", "after"].map((side) => ({ title: side, value: (row) => row[side], text: (row) => rate(row[side]) })),
   ];
   const text = (row) => {
-    const caller = row.via && row.origin !== "own" ? `${row.via} › ` : "";
-    return [caller + row.function + (row.with_callees ? " and callees" : ""), placeOf(row)];
+    const caller = row.via && `${row.via} > `;
+    const note = row.via && row.origin !== "own" ? "  · also counted in its caller" : "";
+    return [caller + row.function + (row.with_callees ? " and callees" : ""), placeOf(row) + note];
   };
-  return sortableTable(columns, functions.slice(0, 500), { title: "function", text }, onpick);
+  return sortableTable(columns, shown, { title: "function", text }, onpick);
 }

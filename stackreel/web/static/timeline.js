@@ -36,16 +36,16 @@ class Timeline {
     canvas.onkeydown = (event) => this.steer(event);
   }
 
-  /** `ranges` has `range` and `baseline`, each [since, until] or null. */
-  show(data, ranges) {
-    Object.assign(this, { data, ranges });
+  /** `ranges` has `range` and `baseline`, each [since, until] or null. Only the `chosen` ones can be moved. */
+  show(data, ranges, chosen) {
+    Object.assign(this, { data, ranges, chosen });
     this.repaint();
   }
 
   /** What a press would take hold of: an edge of a range, a whole range, or nothing. */
   grip(x) {
     for (const [which, range] of Object.entries(this.ranges)) {
-      if (!range) continue;
+      if (!range || !this.chosen.includes(which)) continue;
       const edge = range.findIndex((time) => Math.abs(this.axis.x(time) - x) < 4);
       if (edge >= 0) return { which, anchor: range[1 - edge] };
       const [left, right] = range.map((time) => this.axis.x(time));
@@ -193,9 +193,9 @@ class Timeline {
       if (!edges || edges[1] < this.data.since || edges[0] > this.data.until) continue;
       const [left, right] = edges.map((time) => Math.round(this.axis.x(time)));
       context.fillStyle = theme(colour);
-      context.globalAlpha = 0.13;
+      Object.assign(context, { globalAlpha: 0.13, globalCompositeOperation: "destination-over" });
       context.fillRect(left, 0, right - left, Timeline.BOTTOM);
-      context.globalAlpha = 1;
+      Object.assign(context, { globalAlpha: 1, globalCompositeOperation: "source-over" });
       for (const x of [left, right - 1]) {
         context.fillRect(x, 0, 1, Timeline.BOTTOM);
         context.fillRect(x - 2, 110, 5, 18);

@@ -5,12 +5,11 @@ class CallTree {
   constructor(graph) {
     this.graph = graph;
     this.isDiff = "change" in graph;
-    this.functions = graph.functions.map(([name, file, origin]) => ({
-      name: printable(name),
-      file,
-      origin,
-      hash: hash(`${name}\0${file}`),
-    }));
+    this.functions = graph.functions.map(([name, file, origin]) => {
+      const key = hash(`${name}\0${file}`);
+      const shade = origin === "other" ? origin : `${origin}-${1 + (key % 3)}`;
+      return { name: printable(name), file, shade, key: String(key) };
+    });
     const { depth, total } = graph;
     const count = (this.count = depth.length);
     this.left = new Float64Array(count); // where a node starts, in the root's units
@@ -26,7 +25,7 @@ class CallTree {
         const parent = (this.parent[node] = path.at(-1));
         this.left[node] = this.left[parent] + total[parent] - this.own[parent];
         this.own[parent] -= total[node];
-        this.key[node] = hash(String(this.at(node).hash), this.key[parent]);
+        this.key[node] = hash(this.at(node).key, this.key[parent]);
       }
       path.push(node);
     }
