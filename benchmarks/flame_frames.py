@@ -24,7 +24,7 @@ FRAMES = 120
 # Each runs once in each frame, with `i` counting the frames.
 ACTIONS = {
     "hover": """flame.canvas.dispatchEvent(
-        new PointerEvent("pointermove", { clientX: 40 + ((i * 137) % 1800), clientY: 99 + (i % 30) * 20 }))""",
+        new PointerEvent("pointermove", { clientX: (i * 137) % 1800, clientY: 99 + (i % 30) * 20 }))""",
     "zoom": "flame.zoom(i % 2 ? 0 : 1 + ((i * 7919) % 40))",
     "search": 'flame.search("function_1234".slice(0, 8 + (i % 6)))',
     "scroll": 'if (!i) flame.search(""); flame.scroller.scrollTop = (i * 7) % 200',
