@@ -75,6 +75,9 @@ class Scene:
         seen, held = self._held.get(thread, (None, []))
         if seen == thread.schedstat and (not afresh or self.is_still(thread)):
             return held
+        if not afresh and not self._was_in_a_with_block(thread):
+            self._remember(thread, [])
+            return []
         if thread.wait:
             try:
                 held = locks.held_locks(self.live, self.sampled_frames(thread))
@@ -82,13 +85,26 @@ class Scene:
                 pass
             else:
                 if self.is_still(thread):
-                    if len(self._held) > 2 * len(self.roster.threads):
-                        self._held.clear()
-                    self._held[thread] = (thread.schedstat, held)
+                    self._remember(thread, held)
                     return held
         # A running thread's chain of frames can be torn, so only what two readings agree on counts.
         first = self._held_while_running(thread)
         return first and [each for each in self._held_while_running(thread) if each in first]
+
+    def _was_in_a_with_block(self, thread: Thread) -> bool:
+        thread.settle()
+        try:
+            return any(
+                self.live.with_blocks(each[0]) for each in (thread.walker.placed if thread.walker else ())
+            )
+        except Unreadable:
+            return False
+
+    def _remember(self, thread: Thread, held: list[locks.Held]) -> None:
+        if thread.wait and thread.state is not SKIPPED:
+            if len(self._held) > 2 * len(self.roster.threads):
+                self._held.clear()
+            self._held[thread] = (thread.schedstat, held)
 
     def _held_while_running(self, thread: Thread) -> list[locks.Held]:
         for _ in range(2):

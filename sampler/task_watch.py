@@ -93,13 +93,16 @@ class TaskWatch:
                 yield from self._list(started)
             except Unreadable:
                 return
-            self._cpu, now = cpu, time.monotonic_ns()
+            self._cpu, now = cpu if self._count else 0, time.monotonic_ns()
             self._fresh_until = now + _MAX_DUTY * (now - started)
         if self._count or had_tasks:
             self._unwritten.append((started, self._count, self._groups))
 
     def _list(self, now: int) -> Iterator[None]:
         roster = self._scene.roster
+        # Every callback of an event loop enters a context, so without that there is no task.
+        if not self._count and not any(thread.has_entered_a_context for thread in roster.by_state.values()):
+            return
         if (
             not roster.interpreters
             or not (reader := self._reader(roster.interpreters[0].address)).is_imported()

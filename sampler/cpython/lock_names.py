@@ -25,16 +25,10 @@ def find_name(live: LiveFrames, frames: Sequence[LiveFrame], wanted: Wanted) -> 
     callers = [f for f in frames[wanted.caller :] if not f.site.code.file.endswith("/contextlib.py")]
     for frame in callers[:_MAX_FRAMES]:
         with contextlib.suppress(Unreadable):
+            if name := _global_name(live, frame, subject):
+                return name[:_MAX_NAME]
             scope = objects.named_values(frame.globals)
             mentioned = live.used_names(frame.site.code)
-            if names := [name for name, value in scope.items() if value == subject]:
-                name = min(names, key=lambda name: name not in mentioned)
-                # `_lock` alone would say little.
-                return (
-                    f"{objects.text(scope.get('__name__', 0))}.{name}".removeprefix("__main__.")
-                    if name[0] == "_"
-                    else name
-                )
             variables = zip(live.local_names(frame.site.code), frame.locals, strict=False)
             local = {name: unwrap_cell(objects, value) for name, value in variables if value}
             fallback = fallback or next((name for name, value in local.items() if value == subject), "")
@@ -47,6 +41,20 @@ def find_name(live: LiveFrames, frames: Sequence[LiveFrame], wanted: Wanted) -> 
                     if name := _look_into(objects, *queue.popleft(), subject, mentioned, queue):
                         return name[:_MAX_NAME]
     return fallback
+
+
+def _global_name(live: LiveFrames, frame: LiveFrame, subject: int) -> str:
+    objects = live.objects
+    entries = objects.entries(frame.globals)
+    names = [
+        objects.text(key) for key, value in zip(entries.keys, entries.values, strict=True) if value == subject
+    ]
+    if names[1:]:
+        names.sort(key=lambda name: name not in live.used_names(frame.site.code))
+    if names and names[0].startswith("_"):  # `_lock` alone would say little
+        module = objects.text(objects.lookup(frame.globals, "__name__"))
+        return f"{module}.{names[0]}".removeprefix("__main__.")
+    return names[0] if names else ""
 
 
 def _look_into(
