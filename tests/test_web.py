@@ -132,7 +132,7 @@ def page(browser, url):
 
 
 def settle(page):
-    page.wait_for_selector("main[aria-busy=false]")
+    page.wait_for_selector("#overview[aria-busy=false]")
     page.evaluate("new Promise((painted) => requestAnimationFrame(() => requestAnimationFrame(painted)))")
 
 

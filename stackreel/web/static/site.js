@@ -3,7 +3,7 @@
 
 const $ = (id) => document.getElementById(id);
 const POINTS = 480;
-const askers = { overview: new Asker(), service: new Asker(), view: new Asker() };
+const askers = { overview: new Asker(), service: new Asker(), marks: new Asker(), view: new Asker() };
 let state = readState();
 let refreshed = now();
 let shown = null; // [since, until] of the timeline
@@ -32,6 +32,7 @@ function zoomIn() {
 }
 
 function zoomOut() {
+  if (!shown) return;
   const [since, until] = shown;
   const length = (until - since) * 3;
   const end = Math.min(until + length / 3, Math.max(until, refreshed));
@@ -137,7 +138,7 @@ function showServices(services, coverage) {
 }
 
 /** One service, or several summed, as rates. */
-function timelineData({ start, step, services, marks, coverage }, names) {
+function timelineData({ start, step, services, coverage }, names) {
   const sum = (column) => {
     const sums = Object.values(services)[0][column].map(() => 0);
     for (const name of names) services[name][column].forEach((time, bin) => (sums[bin] += time));
@@ -147,14 +148,14 @@ function timelineData({ start, step, services, marks, coverage }, names) {
   };
   const series = Object.fromEntries(Timeline.CHARTS.flatMap(({ parts }) => parts).map((part) => [part, sum(part)]));
   series.cpu = series.cpu.map((cores, bin) => Math.max(0, cores - series.gc[bin]));
-  const own = marks.filter(({ service }) => names.includes(service));
-  return { start, step, series, covered: sum("sampled"), marks: own, gaps: coverage.gaps };
+  return { start, step, series, covered: sum("sampled"), marks: [], gaps: coverage.gaps };
 }
 
 async function loadOverview() {
   const asked = windowAsked();
   const [since, until] = asked ?? [];
-  const ask = (asker, service) => asker.ask("series", { selection: { service, since, until }, options: { points: POINTS } });
+  const options = { points: POINTS, marks: false };
+  const ask = (asker, service) => asker.ask("series", { selection: { service, since, until }, options });
   let answer = await ask(askers.overview, "");
   showServices(answer.services, answer.coverage);
   const { first, last } = answer.coverage;
@@ -163,6 +164,13 @@ async function loadOverview() {
   const isName = Object.hasOwn(answer.services, state.service);
   if (state.service && !isName) answer = await ask(askers.service, state.service);
   return [extent, timelineData(answer, isName ? [state.service] : Object.keys(answer.services))];
+}
+
+/** They take longer than the charts, which do not wait for them. */
+async function loadMarks() {
+  const [since, until] = windowAsked() ?? [];
+  const question = { selection: { service: state.service, since, until }, options: { points: 1 } };
+  return (await askers.marks.ask("series", question)).marks;
 }
 
 function summarize(amount, { coverage, idle }) {
@@ -203,7 +211,7 @@ const VIEWERS = {
 
 function askForView() {
   const { range, baseline } = ranges();
-  const selection = selectionOf(range ?? (state.window ? shown : null));
+  const selection = selectionOf(range ?? windowAsked());
   const idle = Boolean(state.idle);
   const [name, options] = {
     flame: ["flame", { idle }],
@@ -233,27 +241,30 @@ function showTimeline(extent, data) {
 async function render() {
   const turn = ++renders;
   const [overview, main] = [$("overview"), document.querySelector("main")];
+  const ifCurrent = (work) => (result) => turn === renders && work(result);
   state = readState();
   tooltip.hide();
   showControls();
   overview.ariaBusy = main.ariaBusy = true;
-  try {
-    const loaded = await loadOverview().catch((error) => {
-      if (turn === renders && windowAsked()) showTimeline(windowAsked(), Timeline.EMPTY);
-      throw error;
-    });
-    if (turn !== renders) return;
-    showTimeline(...loaded);
-    overview.ariaBusy = false;
-    const answer = await askForView();
-    if (turn !== renders) return;
-    showView(state.view);
-    VIEWERS[state.view](answer);
-  } catch (error) {
-    if (turn !== renders) return;
-    showView(null, error.message);
-  }
-  overview.ariaBusy = main.ariaBusy = false;
+
+  const charts = loadOverview();
+  const drawn = charts.then(
+    ifCurrent((loaded) => showTimeline(...loaded)),
+    ifCurrent(() => windowAsked() && showTimeline(windowAsked(), Timeline.EMPTY)),
+  );
+  // Only a diff needs the timeline's extent, for its default ranges.
+  const viewed = (state.view === "diff" ? drawn.then(() => charts) : Promise.resolve())
+    .then(ifCurrent(askForView))
+    .then(ifCurrent((answer) => (showView(state.view), VIEWERS[state.view](answer))))
+    .catch(ifCurrent((error) => showView(null, error.message)))
+    .then(ifCurrent(() => (main.ariaBusy = false)));
+  const marked = charts
+    .then(ifCurrent(loadMarks))
+    .then(ifCurrent((marks) => timeline.mark(marks)))
+    .then(ifCurrent(() => ($("trouble").textContent = "")))
+    .catch(ifCurrent((error) => ($("trouble").textContent = printable(error.message.split(";")[0]))));
+  await Promise.all([viewed, marked]);
+  if (turn === renders) overview.ariaBusy = false;
 }
 
 const EXTENSIONS = { folded: "folded", pprof: "pb.gz", speedscope: "speedscope.json", perfetto: "trace.json", reel: "reel" };

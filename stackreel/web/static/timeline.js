@@ -42,6 +42,11 @@ class Timeline {
     this.repaint();
   }
 
+  mark(marks) {
+    this.data.marks = marks;
+    this.repaint();
+  }
+
   /** What a press would take hold of: an edge of a range, a whole range, or nothing. */
   grip(x) {
     for (const [which, range] of Object.entries(this.ranges)) {
