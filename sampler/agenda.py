@@ -7,6 +7,7 @@ from stackreel.sampler.protocol import Plan
 
 NEVER = 1 << 62
 _UNBUDGETED = 0.2  # of one core, for a plan that has no budget
+_STEP = 200_000  # nanoseconds of work, after which a tick may come
 _SAVED_FOR = 20_000_000_000  # nanoseconds over which an unused allowance adds up
 
 
@@ -43,7 +44,9 @@ class Agenda:
         going = True
         while going:
             start = time.thread_time_ns()
-            going = next(work, self) is not self
+            until = time.monotonic_ns() + _STEP
+            while (going := next(work, self) is not self) and time.monotonic_ns() < until:
+                pass
             earliest = time.monotonic_ns() - _SAVED_FOR
             self._paid_until = max(self._paid_until, earliest) + int((time.thread_time_ns() - start) / share)
             if going:

@@ -19,6 +19,7 @@ class Waiting:
 
     thread: Thread
     start: int
+    error: int  # of its start and its end
     frames: list[Frame]
     key: Key
     site: WaitSite
@@ -91,7 +92,7 @@ class Contended:
             return
         self.holds.append(Holding(holder, now, now, doing, state, schedstat))
 
-    def encode(self, process: int, pid: int, tables: Tables, now: int, interval: int) -> Record:
+    def encode(self, process: int, pid: int, tables: Tables, now: int) -> Record:
         """Keeps only what goes on."""
         if self.stands():
             self.holds[-1].end = max(now, self.holds[-1].end)
@@ -107,6 +108,7 @@ class Contended:
             for w in self.waits
         ]
         holds = [_encode_hold(hold, pid, tables) for hold in self.holds]
+        error = max((wait.error for wait in self.waits), default=0)
         self.waits = [wait for wait in self.waits if not wait.end]
         del self.holds[:-1]
         return (
@@ -115,7 +117,7 @@ class Contended:
             self.number,
             self.kind,
             self.name,
-            interval // 1000,
+            error // 1000,
             waits,
             holds,
         )

@@ -41,7 +41,7 @@ class Inspections:
 
     def encode(self, target: Target, tables: Tables, fresh: bool, into: list[Record]) -> None:
         if watched := self._watched.get(target.key):
-            watched.locks.encode(target.key, tables, fresh, target.recorded_until, watched.interval(), into)
+            watched.locks.encode(target.key, tables, fresh, target.recorded_until, into)
             watched.tasks.encode(target.key, tables, into)
 
     def take_deadlocks(self) -> list[tuple[int, str]]:
@@ -62,17 +62,15 @@ class _Watched:
         self._target, self._inspections, self._others = target, inspections, others
         self._scene = Scene(target.process, target.roster)
         ask = functools.partial(inspections.locks.ask, self.inspect_locks)
-        self.locks = LockWatch(self._scene, inspections.locks, ask, self._slot_start, self._family)
+        self.locks = LockWatch(self._scene, inspections.locks, ask, self._slot, self._family)
         self.tasks = TaskWatch(self._scene)
         target.ticker.locks, target.roster.label_task = self.locks, self.tasks.label
         self._ask_for_listing()
 
-    def interval(self) -> int:
-        return round(1e9 / self._target.rate)
-
-    def _slot_start(self) -> int:
-        cadence = self._target.cadence
-        return cadence.slot - cadence.interval if cadence else time.monotonic_ns()
+    def _slot(self) -> tuple[int, int]:
+        if cadence := self._target.cadence:
+            return cadence.slot - cadence.interval, cadence.interval
+        return time.monotonic_ns(), 0
 
     def _family(self) -> Iterator[Scene]:
         """Another owner's stacks must never reach this owner's records."""

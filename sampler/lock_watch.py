@@ -21,13 +21,14 @@ from stackreel.sampler.wait_records import HELD_KINDS, SITE_DEPTH
 from stackreel.sampler.wait_sites import Key, WaitSites
 
 _MILLISECOND = 1_000_000
-# How long after it was first seen a wait is inspected: usually, and while inspections are short of CPU.
-_LASTING, _LASTING_IF_STRAINED = 15 * _MILLISECOND, 50 * _MILLISECOND
+# How long a wait may have lasted before it is inspected: usually, and while inspections are short of CPU.
+_LASTING, _LASTING_IF_STRAINED = 35 * _MILLISECOND, 70 * _MILLISECOND
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 30 * _MILLISECOND, 1000 * _MILLISECOND  # between two looks at a holder
 _SUSPECT_AFTER = 500 * _MILLISECOND
 # A waiter that is woken, loses the race for the lock and sleeps again uses less CPU than this.
 _MAX_RETRY_TIME = 300_000
 _MAX_NAMES = 512
+_RECENTLY_DEPARTED = 16  # the waits of any others end at the drain
 
 
 class LockWatch:
@@ -36,12 +37,12 @@ class LockWatch:
         scene: Scene,
         agenda: Agenda,
         ask: Callable[[int], None],
-        slot_start: Callable[[], int],
+        slot: Callable[[], tuple[int, int]],
         family: Callable[[], Iterable[Scene]],
     ) -> None:
-        """`ask` has `inspect` called at a given time. `slot_start` is that of the tick being taken."""
+        """`ask` has `inspect` called at a given time. `slot` gives this tick's start and length."""
         self.waits: dict[Thread, Waiting] = {}
-        self._slot_start, self._family = slot_start, family
+        self._slot, self._family = slot, family
         self._scene, self._ask, self._agenda = scene, ask, agenda
         self._sites = WaitSites()
         self.deadlocks = Deadlocks(scene, self._sites)
@@ -59,19 +60,20 @@ class LockWatch:
             if wait.line == thread.syscall and wait.frames == frames and self._only_retried(wait):
                 return
             self._end(wait)
-        site, now = self._sites.at(key), time.monotonic_ns()
-        if site.kind in HELD_KINDS:
-            due = now + (_LASTING_IF_STRAINED if self._agenda.is_strained else _LASTING)
-        elif site.is_known:
+        site = self._sites.at(key)
+        if site.is_known and site.kind not in HELD_KINDS:
             if site.kind != "join" or timed:
                 thread.quiet = frames.copy()
             else:
-                self._suspect(now + _SUSPECT_AFTER)
+                self._suspect(time.monotonic_ns() + _SUSPECT_AFTER)
             return
-        else:
-            due = max(now, site.retry_at)
+        start, interval = self._slot()
+        due = site.retry_at
+        if site.kind in HELD_KINDS:
+            pause = (_LASTING_IF_STRAINED if self._agenda.is_strained else _LASTING) - interval
+            due = time.monotonic_ns() + pause if pause > 0 else start
         self.waits[thread] = Waiting(
-            thread, self._slot_start(), frames.copy(), key, site, thread.syscall, timed, thread.runtime, due
+            thread, start, interval, frames.copy(), key, site, thread.syscall, timed, thread.runtime, due
         )
         self._ask(due)
 
@@ -83,6 +85,9 @@ class LockWatch:
 
     def review(self, changed: Iterable[Thread]) -> None:
         """Ends the waits of those threads that have moved on."""
+        for thread, _ in self._scene.roster.departed[-_RECENTLY_DEPARTED:]:
+            if wait := self.waits.get(thread):
+                self._end(wait)
         for thread in changed:
             if (wait := self.waits.get(thread)) and wait.line != thread.syscall and not self._is_woken(wait):
                 self._end(wait)
@@ -96,7 +101,8 @@ class LockWatch:
 
     def _end(self, wait: Waiting, end: int = 0) -> None:
         del self.waits[wait.thread]
-        wait.end = max(end or self._slot_start(), wait.start + 1)
+        start, interval = self._slot()
+        wait.end, wait.error = max(end or start, wait.start + 1000), max(wait.error, interval)
         if lock := wait.lock:
             if lock.stands():
                 lock.holds[-1].end = max(lock.holds[-1].end, wait.end)
@@ -110,6 +116,7 @@ class LockWatch:
 
     def inspect(self) -> Iterator[None]:
         now = time.monotonic_ns()
+        self.review(())
         self._scene.live.refresh()
         for wait in [wait for wait in self.waits.values() if wait.due <= now]:
             if not wait.end:
@@ -201,14 +208,12 @@ class LockWatch:
             if suspect and not all(wait.timed for wait in waits):
                 self._search_at = min(self._search_at, now + min(held // 4, 10 * _LONGEST_PAUSE))
 
-    def encode(
-        self, key: int, tables: Tables, fresh: bool, now: int, interval: int, into: list[Record]
-    ) -> None:
+    def encode(self, key: int, tables: Tables, fresh: bool, now: int, into: list[Record]) -> None:
         self._sites.encode(key, tables, fresh, into)
         for wait in [wait for wait in self.waits.values() if not wait.thread.schedstat]:
             self._end(wait, now)
         for address, lock in list(self._locks.items()):
-            into.append(lock.encode(key, self._scene.process.pid, tables, now, interval))
+            into.append(lock.encode(key, self._scene.process.pid, tables, now))
             if not lock.waits:
                 del self._locks[address]
         if self.deadlocks:

@@ -4,6 +4,7 @@ This is slower than the walker and sees more. It serves locks and tasks, whose f
 """
 
 import itertools
+import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ _MAX_CACHED = 2048
 _MAX_FRAME = 16 << 10
 _MAX_TABLE = 16 << 10
 _MAX_NAMES = 512
+_TRUST = 30  # seconds for which the address of a class or a method is taken to mean the same one
 _USUAL_FRAME = 256
 _TAG_BITS = 3  # from 3.14 a slot's low bits say whether the reference is counted, or is a plain integer
 
@@ -68,6 +70,8 @@ class LiveFrames:
         self._codes = codes
         self._read_epoch = epoch
         self._epoch = 0
+        self._trusted_until = 0.0
+        self._functions: dict[int, str] = {}
         self._blocks: dict[Site, list[WithBlock]] = {}
         self._receivers: dict[tuple[Code, str], set[str]] = {}
         self._names: dict[tuple[Code, int], list[str]] = {}
@@ -75,6 +79,19 @@ class LiveFrames:
     def refresh(self) -> None:
         """Call before a round of reads, since code objects may have been replaced since the last."""
         self._epoch = self._read_epoch()
+        if (now := time.monotonic()) > self._trusted_until:
+            self._trusted_until = now + _TRUST
+            self.objects.forget()
+            self._functions.clear()
+
+    def function_name(self, function: int) -> str:
+        if (name := self._functions.get(function)) is None:
+            if len(self._functions) >= _MAX_CACHED:
+                self._functions.clear()
+            layout, word = self.objects.layout, self.objects.memory.word
+            qualname = word(word(function + layout.function_code) + layout.code_qualname)
+            name = self._functions[function] = self.objects.text(qualname)
+        return name
 
     def stack(self, thread_state: int, depth: int = MAX_DEPTH) -> list[LiveFrame]:
         """Innermost first. That of a running thread can be out of date, or raise Unreadable."""

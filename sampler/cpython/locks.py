@@ -194,7 +194,7 @@ def _held_in(
     nested: list[Held] = []
     for block in reversed(live.with_blocks(frame.site)):
         took = (*callers, block.statement)
-        method, manager = _manager(objects, frame, block)
+        method, manager = _manager(live, frame, block)
         if method == _GENERATOR_MANAGER and nesting:
             if inner := live.suspended(objects.attribute(manager, "gen")):
                 nested += _held_in(live, inner, took, outer + own + nested, doubted, nesting - 1)
@@ -242,18 +242,18 @@ def inner_lock(objects: Objects, value: int) -> int:
     return 0
 
 
-def _manager(objects: Objects, frame: LiveFrame, block: WithBlock) -> tuple[str, int]:
+def _manager(live: LiveFrames, frame: LiveFrame, block: WithBlock) -> tuple[str, int]:
     """The qualified name of the block's `__exit__`, or "" if it is written in C, and the manager."""
-    layout, word = objects.layout, objects.memory.word
+    objects = live.objects
+    layout, symbols = objects.layout, objects.symbols
     method, manager = frame.slot(block.slot), 0
     if layout.version >= (3, 14):
         method, manager = frame.slot(block.slot - 1), method
-    kind = objects.type_address(method)
-    if kind == objects.symbols["PyMethod_Type"]:
-        method, manager = word(method + layout.method_function), word(method + layout.method_self)
+    head = objects.memory.read(method, layout.method_self + 8)
+    kind = word_at(head, layout.object_type)
+    if kind == symbols["PyMethod_Type"]:
+        method, manager = word_at(head, layout.method_function), word_at(head, layout.method_self)
         kind = objects.type_address(method)
     elif _is_builtin(objects, kind):
-        manager = word(method + layout.cfunction_self)
-    if kind != objects.symbols["PyFunction_Type"]:
-        return "", manager
-    return objects.text(word(word(method + layout.function_code) + layout.code_qualname)), manager
+        manager = word_at(head, layout.cfunction_self)
+    return live.function_name(method) if kind == symbols["PyFunction_Type"] else "", manager

@@ -56,12 +56,14 @@ class Objects:
         self.layout = runtime.layout
         self.symbols = runtime.symbols
         self._types: dict[int, Type] = {}
+        self._lineages: dict[int, list[Type]] = {}
         self._members: dict[int, dict[str, int]] = {}
         self._shared_names: dict[tuple[int, ...], list[str]] = {}
 
     def forget(self) -> None:
         """Drops what is known of classes, since a class can be freed and its address reused."""
         self._types.clear()
+        self._lineages.clear()
         self._members.clear()
         self._shared_names.clear()
 
@@ -182,9 +184,11 @@ class Objects:
 
     def lineage(self, kind: Type) -> list[Type]:
         """A type and its primary bases."""
-        lineage = [kind]
-        while lineage[-1].base and len(lineage) < _MAX_BASES:
-            lineage.append(self.type(lineage[-1].base))
+        if (lineage := self._lineages.get(kind.address)) is None:
+            lineage = [kind]
+            while lineage[-1].base and len(lineage) < _MAX_BASES:
+                lineage.append(self.type(lineage[-1].base))
+            self._lineages[kind.address] = lineage
         return lineage
 
     def entries(self, address: int) -> Entries:
