@@ -14,7 +14,7 @@ class Throttle:
         self._share = 0.0
 
     def adjust(self, used: float, budget: float) -> None:
-        """Both are shares of one core. One costly second, as when a process is enrolled, counts only partly."""
+        """Both are shares of one core. One costly second, as at an enrollment, counts only partly."""
         self._share = (self._share + used) / 2 if self._share else min(used, budget)
         load = self._share / budget
         if load > _TOLERANCE[1] or (load < _TOLERANCE[0] and self.scale < 1):

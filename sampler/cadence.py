@@ -20,7 +20,7 @@ class Cadence:
         self.due = start + next(self._offsets)
 
     def advance(self, now: int) -> int:
-        """Gives the number of the tick to take now. Slots that have been over for a slot's time are missed."""
+        """Numbers the tick to take now. Slots that have been over for a slot's time are missed."""
         tick, interval = self.ticks, self.interval
         if now - self.slot >= 2 * interval:
             late = (now - self.slot) // interval
@@ -30,6 +30,20 @@ class Cadence:
         self.slot += interval
         self.due = self.slot + next(self._offsets)
         return tick
+
+    def slot_of(self, tick: int) -> int:
+        """When the slot of a tick to come begins."""
+        return self.slot + (tick - self.ticks) * self.interval
+
+    def pass_proved(self, now: int, limit: int) -> None:
+        """Counts the ticks that fell due by now as taken, up to tick `limit`: nothing changed meanwhile."""
+        count = min((now - self.slot) // self.interval, limit - self.ticks)
+        if count > 0:
+            self.ticks += count
+            self.slot += count * self.interval
+            self.due = self.slot + next(self._offsets)
+        if self.due < now and self.ticks < limit:
+            self.advance(now)
 
     def missed_since(self, first_tick: int) -> list[int]:
         """As `Samples.missed` has them."""

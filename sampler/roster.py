@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from stackreel.sampler.cpython.code import CodeCache
 from stackreel.sampler.cpython.interpreter import Interpreter, ThreadState, interpreter_addresses
@@ -29,6 +29,7 @@ class Roster:
         self.interpreters: list[Interpreter] = []
         self.max_frames = 512
         self.gated = False  # one GIL guards every stack
+        self.thorough = True  # threads run without it, so each that ran lately is read at every tick
 
         self.threads: dict[int, Thread] = {}
         self.by_state: dict[int, Thread] = {}
@@ -41,7 +42,7 @@ class Roster:
         self.label_task: LabelTask | None = None
         self.eager_until = 0  # until then, copies are decoded as soon as they are taken
 
-        self._lively: list[Thread] = []  # ran lately, and so are looked at first
+        self._lively: list[Thread] = []  # ran lately, the latest last; they are looked at first
         self._dormant: list[Thread] = []
         self._unexplained = 0  # of the process's CPU clock, when all threads were last read
         self._by_own_id: dict[int, Thread] = {}
@@ -55,32 +56,43 @@ class Roster:
     def changed(self, active: list[Thread]) -> list[Thread]:
         """The `active` threads, and the others that have been on a CPU since they were last read.
 
-        The process's CPU clock is the sum over its threads, so it says when to stop looking. It lags for a
-        thread that has only just got a CPU, but if that one ran Python, the GIL names it.
+        The process's CPU clock is the sum over its threads, so it says when to stop looking. It lags for
+        a thread that has only just got a CPU; if that one ran Python, `last_holder` finds it.
         """
-        found = self.fresh + active
-        self.fresh = []
+        found: list[Thread] = []
         if len(self.threads) == 1:
             self._read(self.threads.values(), found)
-            return list(dict.fromkeys(found))
-        clock = time.clock_gettime_ns(self._process.cpu_clock) - self._unexplained
-        if active:
-            self._read(active, [])
-        if lively_read := clock != self.runtime or not self.gated:
-            self._read(self._lively, found)
+        else:
+            clock = time.clock_gettime_ns(self._process.cpu_clock) - self._unexplained
+            if active:
+                self._read(active, found)
+            if clock != self.runtime or self.thorough:
+                self._search(clock, found)
+        if active or self.fresh:
+            found, self.fresh = list(dict.fromkeys(self.fresh + active + found)), []
+        return found
+
+    def _search(self, clock: int, found: list[Thread]) -> None:
+        # Pools hand work to the thread that has waited longest, or shortest, and a thread that ran lately
+        # is likely to again. So the search closes in from both ends of the order in which they last ran.
+        lively, count = self._lively, len(found)
+        order, half = lively.copy(), len(lively) // 2
+        order[::2], order[1::2] = lively[: half - 1 if half else None : -1], lively[:half]
+        self._read(order, found, -1 if self.thorough else clock)
+        for thread in found[count:]:
+            lively.remove(thread)
+            lively.append(thread)
         if clock > self.runtime:
             count = len(found)
             self._read(self._dormant, found)
             for thread in found[count:]:
                 self._dormant.remove(thread)
-                self._lively.append(thread)
+                lively.append(thread)
             self.stale |= clock > self.runtime
-        elif self.gated and (self._dormant or not lively_read):
-            self._read_gil_holder(found)
         self._unexplained += clock - self.runtime
-        return list(dict.fromkeys(found))
 
-    def _read(self, threads: Iterable[Thread], changed: list[Thread]) -> None:
+    def _read(self, threads: Iterable[Thread], changed: list[Thread], enough: int = -1) -> None:
+        """Stops once the threads' time adds up to `enough`."""
         pread, gone = os.pread, []
         for thread in threads:
             try:
@@ -95,19 +107,24 @@ class Roster:
                     gone.append(thread)
                     continue
                 thread.schedstat = line
-                runtime = int(line[: line.index(b" ")])
+                runtime = int(line.partition(b" ")[0])
                 self.runtime += runtime - thread.runtime
                 thread.runtime = runtime
                 changed.append(thread)
+                if self.runtime == enough:
+                    break
         for thread in gone:
             self.remove(thread)
 
-    def _read_gil_holder(self, changed: list[Thread]) -> None:
-        holder = self._process.memory.word(self.interpreters[0].gil_range[0])
-        if thread := self.by_state.get(holder):
-            self._read([thread], changed)
-        else:
-            self.notice_holder(holder)
+    def last_holder(self, state: int, seen: Container[Thread]) -> list[Thread]:
+        """The GIL's last holder, if it has run and is not among the `seen`. Reads the GIL if need be."""
+        changed: list[Thread] = []
+        state = state or self._process.memory.word(self.interpreters[0].gil_holder)
+        if (thread := self.by_state.get(state)) is None:
+            self.notice_holder(state)
+        elif thread not in seen:
+            self._read((thread,), changed)
+        return changed
 
     def notice_holder(self, state: int) -> None:
         """The GIL's last holder is not listed: it is new, or has ended."""
@@ -115,7 +132,7 @@ class Roster:
             self._last_stranger, self.stale = state, True
 
     def refresh(self) -> None:
-        """Lists new threads and thread states. Leaves `stale` set if there are more than one call may take."""
+        """Lists new threads and thread states. Leaves `stale` set if one call cannot take them all."""
         self.stale = False
         if self._process.thread_count() != len(self.threads):
             self._list_threads()
@@ -215,8 +232,7 @@ class Roster:
         thread.close()
         thread.wait, thread.schedstat = None, b""
         self.departed.append((thread, self.tick))
-        self._lively = [other for other in self._lively if other is not thread]
-        self._dormant = [other for other in self._dormant if other is not thread]
+        (self._lively if thread in self._lively else self._dormant).remove(thread)
         self._by_own_id = {i: other for i, other in self._by_own_id.items() if other is not thread}
         self.stale = True
 
@@ -237,16 +253,25 @@ class Roster:
                 thread.name, thread.hidden = name, thread.hidden or name == HIDDEN_NAME
                 self.renamed.add(thread)
 
+    def read_all(self) -> list[Thread]:
+        changed: list[Thread] = []
+        self._read(self.threads.values(), changed)
+        return changed
+
     def catch_up(self) -> None:
         """Brings the CPU time of a lone thread up to date, which ticks may leave unread for a while."""
         if len(self.threads) == 1:
-            self._read(self.threads.values(), self.fresh)
+            self.fresh += self.read_all()
 
     def sort_by_liveliness(self) -> None:
         """Called before the threads' CPU time is billed, about once a second."""
-        threads = self.threads.values()
+        threads = self._dormant + self._lively
         self._lively = [thread for thread in threads if thread.runtime != thread.billed]
         self._dormant = [thread for thread in threads if thread.runtime == thread.billed]
+        self.thorough = not self.gated
+        for thread in self._lively:
+            if thread.copier:
+                thread.copier.slim_down()
 
     def close(self) -> None:
         for thread in self.threads.values():

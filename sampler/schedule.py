@@ -17,6 +17,7 @@ class Group(Cadence):
         self.targets: list[Target] = []
         self.joining: list[Target] = []
         self._progress = progress
+        self._restless: Target | None = None  # found not to rest, which spares asking the others
 
     def tick(self, now: int) -> None:
         if self.joining:
@@ -36,6 +37,14 @@ class Group(Cadence):
                 self.leave(target)
                 fail(target, error)
         progress[0] = 0
+
+    def rests_until(self) -> int:
+        """The first tick at which a target has to be looked at, if all rest; else 0."""
+        if self.joining or not self.targets:
+            return 0
+        if self._restless is None or self._restless.ticker.rests_until or self._restless.cadence is not self:
+            self._restless = min(self.targets, key=lambda target: target.ticker.rests_until)
+        return self._restless.ticker.rests_until
 
     def leave(self, target: Target) -> None:
         # New lists, since a tick may be going through the old ones.

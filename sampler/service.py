@@ -1,7 +1,6 @@
 """The sampler's one thread: ticks when they are due, and commands and chores in between."""
 
 import errno
-import os
 import select
 import time
 from collections import defaultdict, deque
@@ -12,15 +11,18 @@ from typing import Any
 import msgpack
 
 from stackreel.sampler.budget import Throttle
+from stackreel.sampler.inbox import Inbox
 from stackreel.sampler.inspections import Inspections
 from stackreel.sampler.protocol import ADMINS, Command, Drain, Drained, Enroll, Plan, Report
-from stackreel.sampler.schedule import Schedule, fail
+from stackreel.sampler.rest import Bell
+from stackreel.sampler.schedule import Group, Schedule, fail
 from stackreel.sampler.slices import Record
 from stackreel.sampler.tables import Tables
 from stackreel.sampler.target import Target
 
 # Without drains buffers would grow for ever, so ticks are missed instead, as when the daemon is stopped.
 _PARK_AFTER = 10_000_000_000
+_SHORT_WAIT = 40_000_000  # a command may wait this long
 _BUDGET_PERIOD = 900_000_000
 
 Chore = Iterator[None]  # work in steps of a few hundred microseconds
@@ -29,8 +31,9 @@ Chore = Iterator[None]  # work in steps of a few hundred microseconds
 class Sampler:
     def __init__(self, commands: int, answers: int, progress: memoryview) -> None:
         """`progress` is one integer that the daemon can see: the key of the target being worked on."""
-        self._commands, self._answers, self._progress = commands, answers, progress
-        self._unpacker = msgpack.Unpacker()
+        self._inbox, self._answers, self._progress = Inbox(commands), answers, progress
+        self._bell = Bell()
+        self._bell.poller.register(commands, select.EPOLLIN)
         self._orders: deque[list[Any]] = deque()
         self._chores: deque[Chore] = deque()
         self._schedule = Schedule(progress)
@@ -46,23 +49,46 @@ class Sampler:
 
     def run(self) -> None:
         """Returns when the daemon closes the pipe."""
-        groups, chores, watched = self._schedule.groups, self._chores, [self._commands]
-        clock, wait_for, due_of = time.monotonic_ns, select.select, attrgetter("due")
-        agendas = self._inspections.locks, self._inspections.tasks
+        groups, chores, inbox = self._schedule.groups, self._chores, self._inbox
+        clock, sleep, due_of = time.monotonic_ns, time.sleep, attrgetter("due")
+        locks, tasks = self._inspections.locks, self._inspections.tasks
         while True:
+            if inbox.has_news and not self._receive():
+                return
             if chores:
                 self._step()
-            now, group, timeout = clock(), None, None
-            if groups and now < self._park_at:
-                group = groups[0] if len(groups) == 1 else min(groups, key=due_of)
-                timeout = (group.due - now) * 1e-9 if group.due > now else 0
-            if wait_for(watched, (), (), 0 if chores else timeout)[0] and not self._receive():
-                return
-            if group and (now := clock()) >= group.due:
-                group.tick(now)
-                for agenda in agendas:
-                    if now >= agenda.due:
-                        chores.append(agenda.start(now))
+            now = clock()
+            if not groups or now > self._park_at:
+                if not chores:
+                    inbox.wait(None)
+                continue
+            group = groups[0] if len(groups) == 1 else min(groups, key=due_of)
+            if now < group.due:
+                if chores:
+                    continue
+                if group.due - now > _SHORT_WAIT or (self._bell.alarms and group.rests_until()):
+                    self._doze(group, now)
+                    if clock() < group.due:
+                        continue
+                else:
+                    sleep((group.due - now) * 1e-9)  # a quarter cheaper than any wait that a pipe can end
+                now = clock()
+            group.tick(now)
+            if now >= locks.due:
+                chores.append(locks.start(now))
+            if now >= tasks.due:
+                chores.append(tasks.start(now))
+
+    def _doze(self, group: Group, now: int) -> None:
+        """Waits for the group's tick or a command. While every target rests, ticks pass without a wake-up."""
+        until = group.rests_until() if len(self._schedule.groups) == 1 else 0
+        if until <= group.ticks + 1 or any(
+            not target.ticker.rest.is_undisturbed() for target in group.targets
+        ):
+            self._inbox.wait((group.due - now) * 1e-9)
+            return
+        self._bell.poller.poll(max(group.slot_of(until) - now - 1_000_000, 0) * 1e-9, 8)
+        group.pass_proved(time.monotonic_ns(), until)
 
     def _step(self) -> None:
         chore = self._chores.popleft()
@@ -71,14 +97,12 @@ class Sampler:
         self._progress[0] = 0
 
     def _receive(self) -> bool:
-        data = os.read(self._commands, 1 << 16)
-        self._unpacker.feed(data)
         idle = not self._orders
-        self._orders += self._unpacker
+        self._orders += self._inbox.receive()
         if idle and self._orders:
             self._chores.append(self._obey())
         self._park_at = time.monotonic_ns() + _PARK_AFTER
-        return bool(data)
+        return not self._inbox.closed
 
     def _obey(self) -> Chore:
         while self._orders:
@@ -109,7 +133,7 @@ class Sampler:
     def _enroll(self, order: Enroll) -> Chore:
         self._progress[0] = order.key
         try:
-            target = self._targets[order.key] = Target(order)
+            target = self._targets[order.key] = Target(order, self._bell)
         except OSError as error:
             gone = isinstance(error, FileNotFoundError | ProcessLookupError)
             remedy = "raise the daemon's limit" if error.errno == errno.EMFILE else "see docs/install.md"
@@ -133,6 +157,9 @@ class Sampler:
             yield from self._guarded(target, self._drain_target(target, records, reports))
             if len(target.roster.threads) > 8 or len(reports) % 8 == 0:
                 yield
+        stalls = [
+            (key, longest) for key, t in self._targets.items() if (longest := t.take_longest_callback())
+        ]
         for report in reports:
             if report.ended and (ended := self._targets.pop(report.key, None)):
                 self._schedule.remove(ended)
@@ -146,7 +173,7 @@ class Sampler:
         ]
         full = [owner for owner, tables in self._tables.items() if tables.is_full]
         with open(self._answers, "wb", closefd=False) as answers:
-            answers.write(pack(Drained(packed, reports, full, self._inspections.take_deadlocks(), [])))
+            answers.write(pack(Drained(packed, reports, full, self._inspections.take_deadlocks(), stalls)))
         self._drain_costs.append(time.process_time() - started)
         self._keep_budgets(order.daemon_cpu)
 

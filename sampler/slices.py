@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
+from stackreel.sampler.callbacks import CallbackTimer
 from stackreel.sampler.records import CONTINUED, Frame, State
 from stackreel.sampler.tables import Tables
 from stackreel.sampler.thread import Change, Thread
@@ -34,11 +35,12 @@ def take_buffer(thread: Thread, end: int) -> Taken:
 
 
 class _OpenRun:
-    __slots__ = ("frames", "path", "state", "tables")
+    __slots__ = ("callbacks", "frames", "path", "state", "tables")
 
     def __init__(self) -> None:
         self.frames: list[Frame] = []
         self.path = [0]
+        self.callbacks: CallbackTimer | None = None
         self.state: State | None = None
         self.tables: Tables | None = None
 
@@ -48,12 +50,19 @@ class RunEncoder:
 
     def __init__(self) -> None:
         self._open: dict[Thread, _OpenRun] = {}
+        self.longest_callback = 0
 
     def forget(self, thread: Thread) -> None:
         self._open.pop(thread, None)
 
     def encode(
-        self, tables: Tables, first_tick: int, buffers: list[Taken], into: list[Record]
+        self,
+        tables: Tables,
+        time: int,
+        interval: int,
+        first_tick: int,
+        buffers: list[Taken],
+        into: list[Record],
     ) -> Iterator[None]:
         """Adds the fields of a ThreadRuns for each buffer. Yields often enough for ticks to stay on time."""
         work, extend, state_number = 0, tables.extend, tables.state
@@ -79,12 +88,18 @@ class RunEncoder:
                 frames[common:] = added
                 runs += (0, extend(path, added), state_number(state), kept)
                 start, run.state = tick, state
+                if state.turned:
+                    run.callbacks = run.callbacks or CallbackTimer()
+                    run.callbacks.turn(time + (tick - first_tick) * interval, state, frames)
                 if (work := work + 1) % _CHANGES_PER_STEP == 0:
                     yield
             if runs:
                 runs[-4] = end - start
                 if end <= start:
                     del runs[-4:]
+            if run.callbacks:
+                longest = run.callbacks.take_longest(time + (end - first_tick) * interval)
+                self.longest_callback = max(self.longest_callback, longest)
             if runs or cpu:
                 into.append(
                     (thread.tid, cpu, first - first_tick, runs, boosts and _by_run(boosts, first, runs))

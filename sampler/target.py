@@ -12,6 +12,7 @@ from stackreel.sampler.linux.memory import Unreadable
 from stackreel.sampler.linux.process import Process
 from stackreel.sampler.protocol import ADMINS, Enroll, Plan, Report
 from stackreel.sampler.records import Kind
+from stackreel.sampler.rest import Bell
 from stackreel.sampler.roster import MAX_THREADS, Roster
 from stackreel.sampler.slices import Record, RunEncoder, Taken, take_buffer
 from stackreel.sampler.tables import Tables
@@ -32,7 +33,7 @@ class _Slice(NamedTuple):
 
 
 class Target:
-    def __init__(self, order: Enroll) -> None:
+    def __init__(self, order: Enroll, bell: Bell) -> None:
         """Raises OSError if the process has gone or may not be read."""
         self.key, self.service = order.key, order.service
         self.plan = Plan(*order.plan)
@@ -40,7 +41,7 @@ class Target:
         self.runtime = Runtime.from_wire(order.runtime)
         self.process = Process(order.pid, order.start_time)
         self.roster = Roster(self.process, self.runtime)
-        self.ticker = Ticker(self.process, self.roster)
+        self.ticker = Ticker(self.process, self.roster, bell)
         self.owner = ADMINS
         self.ended = False
         self.problem = ""
@@ -85,6 +86,7 @@ class Target:
             self.problem = f"could not be read ({error}); it is tried again"
         self.close_slice(failed_tick=error is not None)
         self.ended, self.cadence = True, None
+        self.ticker.rest.close()
         self.roster.close()
         self.process.close()
 
@@ -128,16 +130,22 @@ class Target:
         if owner != self.owner:  # nobody can say which samples are from before the change
             self.owner, self._stream_owner = owner, ADMINS
         roster.tick = self.cadence.ticks if self.cadence else 0
+        count = len(roster.threads)
         roster.refresh()
         roster.catch_up()
         self.ticker.check_stopped()
-        if roster.fresh or roster.stale or roster.departed or len(roster.threads) > 1:
+        if roster.fresh or roster.stale or roster.departed or len(roster.threads) != count:
             self.ticker.look_again()
         now = time.monotonic_ns()
         if roster.has_unnamed or now - self._named_at > _NAMING_PAUSE:
             self._named_at = now
             roster.read_names()
             roster.sort_by_liveliness()
+
+    def take_longest_callback(self) -> int:
+        """Microseconds, in what was encoded since the last call."""
+        longest, self._encoder.longest_callback = self._encoder.longest_callback, 0
+        return longest
 
     def take_owner(self) -> int:
         """Whose stream the slices closed so far belong in."""
@@ -178,7 +186,9 @@ class Target:
             into.append((Kind.THREADS, self.key, sorted(names)))
         for start, interval, first_tick, ticks, missed, cpu, buffers in slices:
             threads: list[Record] = []
-            yield from self._encoder.encode(tables, first_tick, buffers, threads)
+            yield from self._encoder.encode(
+                tables, start // 1000, interval // 1000, first_tick, buffers, threads
+            )
             into.append(
                 (Kind.SAMPLES, self.key, start // 1000, interval // 1000, ticks, missed, cpu, threads)
             )

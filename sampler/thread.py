@@ -3,7 +3,7 @@
 import functools
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from stackreel.sampler.cpython.copier import COLLECTING, CONTEXT_VERSION, EPOCH, EXC_INFO, Copier, Copy
 from stackreel.sampler.cpython.interpreter import Interpreter, ThreadState
@@ -14,12 +14,15 @@ from stackreel.sampler.records import CUT, GC, Activity, Frame, State
 
 SKIPPED = State(Activity.SKIPPED)
 # While a thread stays in one of these, with the same stack, its run goes on even though it ran.
-_LASTING = {Activity.PYTHON, Activity.NATIVE, Activity.GC, Activity.GIL, Activity.RUNNABLE, Activity.STOPPED}
+_LASTING = {Activity.PYTHON, Activity.NATIVE, Activity.RUNNABLE, Activity.STOPPED}
+# These go on only while not a byte of the stack changes: else it is another wait, or another collection.
+_FROZEN = {Activity.GIL, Activity.GC}
 _PYTHON = Activity.PYTHON
+_NO_FRAMES: tuple[Frame, ...] = ()
 
 # The tick at which a run starts; its state; how many frames it shares with the run before; the frames
 # after those; `kept`, as in ThreadRuns.
-Change = tuple[int, State, int, tuple[Frame, ...], int]
+Change = tuple[int, State, int, Sequence[Frame], int]
 # From a thread state, its stack, and whether that is the newest sample, to the name of the running task.
 LabelTask = Callable[[int, list[Placed], bool], str]
 
@@ -78,8 +81,12 @@ class Thread:
         self.boosts: list[tuple[int, int]] = []  # tick, extra microseconds
         self.state: State | None = None  # of the open run, apart from what holds only for its start
         self._context_version = self._depth = 0
-        self._leaf: tuple[Frame, ...] = ()
+        self._leaf: Frame | None = None
         self._abridged = True
+
+    @property
+    def has_entered_a_context(self) -> bool:
+        return self._context_version > 1
 
     def attach(self, interpreter: Interpreter, state: ThreadState) -> None:
         self.settle()
@@ -91,64 +98,69 @@ class Thread:
         self.copier = self.walker = None
 
     def settle(self) -> None:
-        """Decodes the pending copies, and starts a run for each that differs from the one before."""
-        if not self.pending or self.copier is None or (walker := self.walker) is None:
-            return
-        interpreter = self.copier.interpreter
-        now = 0 if interpreter.codes.counted else time.monotonic_ns()
-        frames, max_frames = walker.frames, interpreter.max_frames
+        """Decodes the copies that were put aside."""
         for tick, state, copy, mode in self.pending:
-            status = copy[2]
-            common, kept = walker.walk(copy, now or status[EPOCH], mode)
-            depth, leaf = len(frames), tuple(frames[-1:])
-            if status[COLLECTING] and state[0] is _PYTHON:
-                state = _variant(state, Activity.GC, False)
-                leaf += (GC,)
-            if status[EXC_INFO] != self.copier.no_generator and self.label_task:
-                if status[CONTEXT_VERSION] != self._task[0]:
-                    label = self.label_task(self.copier.state, walker.placed, copy is self.pending[-1][2])
-                    self._task = (status[CONTEXT_VERSION], label)
-                if self._task[1]:
-                    state = _in_task(state, self._task[1])
-            start = state
-            if status[CONTEXT_VERSION] != self._context_version:
-                self._context_version = status[CONTEXT_VERSION]
-                start = _variant(state, state[0], True)
-            elif (
-                kept == depth == self._depth
-                and state == self.state
-                and leaf == self._leaf
-                and state[0] in _LASTING
-            ):
-                continue
-            self.state, self._depth, self._leaf = state, depth, leaf
-            if depth > max_frames:
-                head = max_frames // 2
-                shown = (*frames[:head], CUT, *frames[depth - (max_frames - head) :], *leaf[1:])
-                self.changes.append(
-                    (tick, start, 0, shown, max_frames + 1 if kept == depth else min(kept, head))
-                )
-                self._abridged = True
-                continue
-            if self._abridged:
-                common, self._abridged = 0, False
-            self.changes.append((tick, start, common, (*frames[common:], *leaf[1:]), kept))
+            self.record(tick, state, copy, mode)
         self.pending.clear()
+
+    def record(self, tick: int, state: State, copy: Copy, mode: int) -> None:
+        """Starts a run, unless the open one goes on. Nothing from before this tick may be pending."""
+        walker, copier, status = self.walker, self.copier, copy[2]
+        if walker is None or copier is None:
+            return
+        interpreter = copier.interpreter
+        common, kept = walker.walk(
+            copy, status[EPOCH] if interpreter.codes.counted else time.monotonic_ns(), mode
+        )
+        frames, extra = walker.frames, _NO_FRAMES
+        depth = len(frames)
+        leaf = frames[-1] if depth else None
+        if status[COLLECTING] and state[0] is _PYTHON:
+            state, extra = _variant(state, Activity.GC, False), (GC,)
+        if status[EXC_INFO] != copier.no_generator and self.label_task:
+            if status[CONTEXT_VERSION] != self._task[0]:
+                newest = not self.pending or copy is self.pending[-1][2]
+                self._task = (status[CONTEXT_VERSION], self.label_task(copier.state, walker.placed, newest))
+            if self._task[1]:
+                state = _in_task(state, self._task[1])
+        start = state
+        if status[CONTEXT_VERSION] != self._context_version:
+            self._context_version = status[CONTEXT_VERSION]
+            start = _variant(state, state[0], True)
+        elif (
+            kept == depth == self._depth
+            and state == self.state
+            and leaf == self._leaf
+            and (state[0] in _LASTING or (state[0] in _FROZEN and not walker.moved))
+        ):
+            return
+        self.state, self._depth, self._leaf = state, depth, leaf
+        if depth > (limit := interpreter.max_frames):
+            head = limit // 2
+            shown = (*frames[:head], CUT, *frames[depth - (limit - head) :], *extra)
+            self.changes.append((tick, start, 0, shown, limit + 1 if kept == depth else min(kept, head)))
+            self._abridged = True
+            return
+        if self._abridged:
+            common, self._abridged = 0, False
+        self.changes.append(
+            (tick, start, common, [*frames[common:], *extra] if extra else frames[common:], kept)
+        )
 
     def restate(self, tick: int, state: State) -> None:
         """Corrects the state of this tick's sample, which has been decoded."""
         if self.changes and self.changes[-1][0] == tick:
-            _, old, *stack = self.changes[-1]
-            self.changes[-1] = (tick, _variant(state, state.activity, old.turned), *stack)  # type: ignore[assignment]
+            _, old, common, added, kept = self.changes[-1]
+            self.changes[-1] = (tick, _variant(state, state.activity, old.turned), common, added, kept)
         elif not self._abridged:
             self.changes.append((tick, state, self._depth, (), self._depth))
         self.state = state
 
-    def record_without_stack(self, tick: int, state: State, frames: tuple[Frame, ...] = ()) -> None:
+    def record_without_stack(self, tick: int, state: State, mark: Frame | None = None) -> None:
         self.settle()
-        if state != self.state or frames != self._leaf or self._depth >= 0:
-            self.changes.append((tick, state, 0, frames, 0))
-            self.state, self._depth, self._leaf, self._abridged = state, -1, frames, True
+        if state != self.state or mark != self._leaf or self._depth >= 0:
+            self.changes.append((tick, state, 0, (mark,) if mark else (), 0))
+            self.state, self._depth, self._leaf, self._abridged = state, -1, mark, True
 
     def close(self) -> None:
         self.detach()

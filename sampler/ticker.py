@@ -21,6 +21,7 @@ from stackreel.sampler.linux.syscalls import RUNNING, Wait, parse_wait
 from stackreel.sampler.lock_watch import LockWatch
 from stackreel.sampler.protocol import Plan
 from stackreel.sampler.records import CUT, Activity, State
+from stackreel.sampler.rest import Bell, Rest
 from stackreel.sampler.roster import Roster
 from stackreel.sampler.round_robin import Cursor
 from stackreel.sampler.thread import SKIPPED, Thread
@@ -40,12 +41,16 @@ _MAX_CACHED_WAITS = 2048
 
 
 class Ticker:
-    """`tick` is one of three functions: the full one, or a short cut that returns to it when in doubt.
+    """`tick` is the full one, or a short cut that returns to it when in doubt.
 
     Those raise Unreadable or OSError when the process has gone.
     """
 
-    def __init__(self, process: Process, roster: Roster) -> None:
+    def __init__(self, process: Process, roster: Roster, bell: Bell) -> None:
+        self.rest = Rest(bell)
+        self.rests_until = 0  # before this tick, only an alarm can bring news
+        self._undisturbed = False  # since states were last refreshed
+        self._holder = 0  # of the GIL, in this tick's last copy
         self._process = process
         self._roster = roster
         self.tick: Callable[[int], None] = self._full_tick
@@ -71,29 +76,58 @@ class Ticker:
         self._next_refresh = 0
         self._exact = plan.exact
         self.problem = ""
-        self.tick = self._full_tick
+        self.look_again()
         self._roster.limit_frames(plan.max_frames)
 
     def look_again(self) -> None:
         """Leaves any short cut, after the roster was changed from outside a tick."""
-        self.tick = self._full_tick
+        self.tick, self.rests_until = self._full_tick, 0
+        self.rest.end()
 
     def _full_tick(self, tick: int) -> None:
         roster = self._roster
         roster.tick = tick
+        refresh = tick >= self._next_refresh
+        if refresh and self._undisturbed and not self.rest.set_alarms:
+            self.rest.begin(roster.threads)
         changed = roster.changed(self._active)
         if roster.stale:
             roster.refresh()
-            changed = list(dict.fromkeys(changed + roster.fresh))
-            roster.fresh = []
-        if tick >= self._next_refresh:
+            changed, roster.fresh = list(dict.fromkeys(changed + roster.fresh)), []
+        if refresh:
+            self._undisturbed = True
             self._refresh_states(tick, changed)
+        self._holder = 0
         if changed:
-            self._sample(tick, changed)
-        if len(roster.threads) == 1 and not self._active and not roster.stale:
-            self._rest(*roster.threads.values())
+            self._sample(tick, changed, [])
+        if len(roster.threads) > 1 and roster.gated and (late := roster.last_holder(self._holder, changed)):
+            self._sample(tick, late, self._active)
+            changed += late
+        if changed or roster.stale:
+            self._undisturbed = False
+            if self.rest.set_alarms:
+                self.rest.end()
+        if self.rest.set_alarms:
+            self.tick, self.rests_until = self._resting_tick, self._next_refresh
+        elif len(roster.threads) == 1 and not self._active and not roster.stale:
+            self._watch_lone(*roster.threads.values())
 
-    def _rest(self, thread: Thread) -> None:
+    def _resting_tick(self, tick: int) -> None:
+        if not self.rest.is_undisturbed():
+            self._undisturbed = False
+            self.look_again()
+            self._roster.fresh += self._roster.read_all()
+            self._full_tick(tick)
+        elif tick >= self.rests_until:
+            changed: list[Thread] = []
+            self._refresh_states(tick, changed)
+            self.rests_until = self._next_refresh
+            if changed:
+                self.look_again()
+                self._roster.fresh += changed
+                self._full_tick(tick)
+
+    def _watch_lone(self, thread: Thread) -> None:
         """The only thread waits. Until the scheduler says that it ran, nothing can have changed."""
         fd, seen, until, pread = thread.schedstat_fd, thread.schedstat, self._next_refresh, os.pread
 
@@ -126,7 +160,10 @@ class Ticker:
         """A thread that was woken and has not got a CPU yet shows in no counter, so all are asked in turn."""
         threads = list(self._roster.by_state.values())
         rounds = min(self._refresh_ticks, 1 + len(threads) // 64)
-        self._next_refresh = tick + self._refresh_ticks // rounds
+        period = self._refresh_ticks // rounds
+        self._next_refresh = (
+            tick - tick % period + period
+        )  # in step with other processes, while caches are warm
         if rounds > 1:
             count = min(-(-len(threads) // rounds), 4 * self._plan.max_waiting_threads or len(threads))
             threads = self._refresh_cursor.choose(threads, count)[0]
@@ -141,7 +178,7 @@ class Ticker:
         except (FileNotFoundError, ProcessLookupError):
             return b""
 
-    def _sample(self, tick: int, changed: list[Thread]) -> None:
+    def _sample(self, tick: int, changed: list[Thread], still_active: list[Thread]) -> None:
         running, waiting, waits = [], [], self._waits
         for thread in changed:
             if thread.hidden or not (thread.copier or thread.state) or not thread.schedstat:
@@ -158,7 +195,7 @@ class Ticker:
         if self.stopped and running:
             self.stopped = False
             self._waits.clear()
-        self._active = running.copy()
+        self._active = still_active + running
         if len(changed) > self._smallest_limit:
             running = self._choose(tick, running, self._running_cursor, self._plan.max_running_threads)
             waiting = self._choose(tick, waiting, self._waiting_cursor, self._plan.max_waiting_threads)
@@ -215,25 +252,28 @@ class Ticker:
         except Unreadable:
             if not self._process.memory.is_alive():
                 raise
-            thread.record_without_stack(tick, state, (CUT,))
+            thread.record_without_stack(tick, state, CUT)
             if copier.interpreter.has_state(copier.state, thread.serial):
                 roster.fresh.append(thread)
             else:
                 roster.detach(thread)
             return
         status = copy[2]
-        if status[HOLDER] not in roster.by_state:
-            roster.notice_holder(status[HOLDER])
-        if status[LOCKED] and status[HOLDER] == copier.state:
+        holder = self._holder = status[HOLDER]
+        if holder != copier.state:
+            if holder not in roster.by_state:
+                roster.notice_holder(holder)
+        elif status[LOCKED]:
             if wait is None or self._syscall(thread) == RUNNING:
                 self._visit_running(tick, thread, copier, copy, _PYTHON)
                 return
             state = state._replace(gil=True) if wait is not _GIL_WAIT else state
-        elif wait is None and copier.interpreter.layout.free_threaded:
+        if wait is None and copier.interpreter.layout.free_threaded:
             self._visit_running(tick, thread, copier, copy, _PYTHON_WITHOUT_GIL)
             return
-        thread.pending.append((tick, state, copy, WAITING))
-        thread.settle()
+        if thread.pending:
+            thread.settle()
+        thread.record(tick, state, copy, WAITING)
         if thread.walker and thread.walker.placed:
             site = thread.walker.placed[-1][0]
             if wait:
@@ -242,6 +282,8 @@ class Ticker:
                     self.locks.notice(thread)
             elif site.waits and not self._process.is_on_cpu(thread.tid):
                 thread.restate(tick, _RUNNABLE)  # just woken: its CPU time is not the sleep's
+            else:
+                roster.thorough = True
 
     def _visit_running(self, tick: int, thread: Thread, copier: Copier, copy: Copy, state: State) -> None:
         if thread.wait:  # it woke after it was classified

@@ -15,18 +15,28 @@ _MAX_CHUNKS_FOLLOWED = 16384
 _MAX_CHUNKS_COPIED = 24  # at each end of the stack
 GENERATOR_COPY = 384  # the header, and the locals and value stack of most
 _MAX_GENERATORS = 512
-_REMEMBERED_GENERATORS = 4
+_REMEMBERED_GENERATORS = 2
 _ATTEMPTS = 4
 
-# The fields of a copy's `status`.
-EXC_INFO, NATIVE_ID, CONTEXT_VERSION, CHUNK, TOP, HOLDER, LOCKED, SWITCHES, COLLECTING, EPOCH = range(10)
+# The fields of a copy's status. EPOCH means nothing unless the interpreter counts code objects.
+EXC_INFO, CONTEXT_VERSION, CHUNK, TOP, COLLECTING, HOLDER, LOCKED, SWITCHES, EPOCH = range(9)
 Status = tuple[int, ...]
 
 
 class Aim:
     """Which ranges a copy holds, and where in the copy each lies."""
 
-    __slots__ = ("chunk", "chunks", "generators", "highest_top", "no_generator", "read", "size", "status_at")
+    __slots__ = (
+        "chunk",
+        "chunks",
+        "generators",
+        "generators_at",
+        "highest_top",
+        "no_generator",
+        "read",
+        "size",
+        "status_at",
+    )
 
     def __init__(
         self, copier: "Copier", chunks: Sequence[Range | None], generators: Sequence[int], newest_size: int
@@ -46,6 +56,7 @@ class Aim:
                 size += chunk[1]
                 self.chunk = chunk[0]
                 self.highest_top = sum(chunk) - (_MIN_HEADROOM if chunk[1] < newest_size else 0)
+        self.generators_at = size
         for address in generators:
             self.generators[address + interpreter.layout.gen_iframe] = size + interpreter.layout.gen_iframe
             ranges.append((address, GENERATOR_COPY))
@@ -70,7 +81,9 @@ class Copier:
         "_chain",
         "_chunks",
         "_generators",
+        "_generators_ran",
         "_newest_size",
+        "_unpack",
         "aim",
         "interpreter",
         "no_generator",
@@ -85,18 +98,25 @@ class Copier:
         self._chunks: list[Range | None] = []
         self._newest_size = 0
         self._generators: list[int] = []  # most recently seen first
+        self._generators_ran = False
+        self._unpack = interpreter.status.unpack_from
         self.aim = Aim(self, [], [], 0)
 
     def take(self) -> Copy:
         """Raises Unreadable if the thread state is gone, or its stack cannot be followed."""
-        unpack = self.interpreter.status.unpack_from
-        for _ in range(_ATTEMPTS):
+        attempts = _ATTEMPTS
+        while attempts:
+            attempts -= 1
             aim = self.aim
             if aim.read() != aim.size:
                 self._forget()
                 continue
-            status = unpack(LANDING, aim.status_at)
-            if status[CHUNK] != aim.chunk or status[TOP] > aim.highest_top or self._older_chunks_moved():
+            status = self._unpack(LANDING, aim.status_at)
+            if (
+                status[CHUNK] != aim.chunk
+                or status[TOP] > aim.highest_top
+                or (self._chain and self._older_chunks_moved())
+            ):
                 self._aim_at_chunks(status[CHUNK], status[TOP])
             elif status[EXC_INFO] == self.no_generator:
                 return LANDING[: aim.size], aim, status
@@ -104,7 +124,13 @@ class Copier:
                 return self._with_generators((LANDING[: aim.size], aim, status))
         raise Unreadable("the stack moved faster than it could be followed")
 
-    def forget_generators(self) -> None:
+    def slim_down(self) -> None:
+        """Stops copying generators that have not run since the last call, as each range costs time."""
+        if not self._generators_ran:
+            self._forget_generators()
+        self._generators_ran = False
+
+    def _forget_generators(self) -> None:
         if self._generators:
             self._generators = []
             self._aim()
@@ -118,8 +144,6 @@ class Copier:
 
     def _older_chunks_moved(self) -> bool:
         """A freed chunk's address soon comes back, perhaps at another depth."""
-        if len(self._chunks) < 2:
-            return False
         header, previous = self.interpreter.chunk_header, 0
         for chunk in self.aim.chunks:
             if chunk is None:
@@ -179,6 +203,7 @@ class Copier:
     def _with_generators(self, copy: Copy) -> Copy:
         """Generators keep their frames on the heap. If the copy lacks one that runs, tries once more."""
         data, aim, status = copy
+        self._generators_ran = True
         layout, memory = self.interpreter.layout, self.interpreter.memory
         to_frame = layout.gen_iframe - layout.gen_exc_state
         link = layout.exc_previous_item
@@ -199,7 +224,7 @@ class Copier:
         self._aim()
         aim = self.aim
         if aim.read() != aim.size:
-            self.forget_generators()
+            self._forget_generators()
             return copy
         later = self.interpreter.status.unpack_from(LANDING, aim.status_at)
         # Taking the later copy whatever it shows would move time from generators to their callers.

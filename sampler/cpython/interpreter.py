@@ -1,7 +1,7 @@
 """An interpreter's shared state: its GIL, its counters and its list of thread states."""
 
 import struct
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
 from stackreel.sampler.cpython.code import CodeCache
@@ -11,6 +11,9 @@ from stackreel.sampler.linux.memory import Range, Unreadable
 
 _MAX_INTERPRETERS = 256
 _MAX_THREAD_STATES = 1 << 15
+_WORTH_BRIDGING = 768  # bytes; copying them costs less than one more range
+
+Field = tuple[int, str]  # where, and a struct code
 
 
 class ThreadState(NamedTuple):
@@ -30,13 +33,27 @@ def interpreter_addresses(objects: Objects, runtime: Runtime) -> list[int]:
     return found[::-1]
 
 
-def _fields(start: int, *fields: tuple[int, str]) -> str:
+def _format(*fields: Field) -> str:
     """A struct format for fields at rising offsets."""
-    text = ""
+    text, position = "=", 0
     for offset, kind in fields:
-        text += f"{offset - start}x{kind}"
-        start = offset + struct.calcsize(kind)
+        text += f"{offset - position}x{kind}"
+        position = offset + struct.calcsize(kind)
     return text
+
+
+def _cover(*fields: Field) -> tuple[list[Range], list[Field]]:
+    """Few ranges that hold the fields at these addresses, and where each field lands when they are read."""
+    ranges: list[Range] = []
+    landed, total = [], 0
+    for address, kind in fields:
+        gap = address - sum(ranges[-1]) if ranges else -1
+        if not 0 <= gap <= _WORTH_BRIDGING:
+            ranges.append((address, gap := 0))
+        landed.append((total + gap, kind))
+        total += (growth := gap + struct.calcsize(kind))
+        ranges[-1] = (ranges[-1][0], ranges[-1][1] + growth)
+    return ranges, landed
 
 
 class Interpreter:
@@ -52,54 +69,45 @@ class Interpreter:
             if layout.runtime_gil >= 0
             else self.memory.word(address + layout.interp_gil)
         )
+        self.gil_holder = self.gil + layout.gil_last_holder
+        self.generator_types = {runtime.symbols[f"Py{kind}_Type"] for kind in ("Gen", "Coro", "AsyncGen")}
         self.chunk_header = struct.Struct(
-            "=" + _fields(0, (layout.chunk_previous, "Q"), (layout.chunk_size, "Q"), (layout.chunk_top, "Q"))
+            _format((layout.chunk_previous, "Q"), (layout.chunk_size, "Q"), (layout.chunk_top, "Q"))
         )
         top = (layout.frame_stacktop, "i") if layout.frame_stacktop >= 0 else (layout.frame_stackpointer, "Q")
         # Only 3.11 links a frame that was entered from C to its caller. Elsewhere this byte is zero.
         from_c = layout.frame_is_entry if layout.frame_is_entry >= 0 else layout.frame_owner
         links = [(at, "Q") for at in (layout.frame_code, layout.frame_previous, layout.frame_instruction)]
-        self.frame_header = struct.Struct("=" + _fields(0, *links, top, (from_c, "B")))
-        self.generator_types = {runtime.symbols[f"Py{kind}_Type"] for kind in ("Gen", "Coro", "AsyncGen")}
-        thread = _fields(
-            layout.thread_exc_info,
+        self._frame_fields = [*links, top, (from_c, "B")]
+        self.frame_header = struct.Struct(_format(*self._frame_fields))
+
+        counter = layout.interp_code_generation
+        counter = counter if counter >= 0 else layout.interp_next_func_version
+        self.counts_code = counter >= 0
+        # In the order of the names in copier.py. The thread state's address is added to the first range.
+        self._status_ranges, landed = _cover(
             (layout.thread_exc_info, "Q"),
-            (layout.thread_native_id, "Q"),
             (layout.thread_context_ver, "Q"),
             (layout.thread_datastack_chunk, "Q"),
             (layout.thread_datastack_top, "Q"),
+            (address + layout.interp_gc_collecting, "i"),
+            (self.gil_holder, "Q"),
+            (self.gil + layout.gil_locked, "i"),
+            (self.gil + layout.gil_switch_number, "Q"),
+            (address + counter if self.counts_code else self.gil + layout.gil_switch_number + 8, "I"),
         )
-        gil = _fields(
-            layout.gil_last_holder,
-            (layout.gil_last_holder, "Q"),
-            (layout.gil_locked, "i"),
-            (layout.gil_switch_number, "Q"),
-        )
-        self.gil_status = struct.Struct("=" + gil)
-        self.gil_range = (self.gil + layout.gil_last_holder, self.gil_status.size)
-        self._thread_size = struct.calcsize("=" + thread)
-
-        collecting = address + layout.interp_gc_collecting
-        self.counts_code = max(layout.interp_code_generation, layout.interp_next_func_version) >= 0
-        if layout.interp_code_generation >= 0:  # close enough to the flag for one range to cover both
-            counters = _fields(
-                layout.interp_gc_collecting,
-                (layout.interp_gc_collecting, "i"),
-                (layout.interp_code_generation, "Q"),
-            )
-            self._counter_ranges = [(collecting, struct.calcsize("=" + counters))]
-        elif self.counts_code:
-            counters = "iI"
-            self._counter_ranges = [(collecting, 4), (address + layout.interp_next_func_version, 4)]
-        else:
-            counters = "iI"  # the second number means nothing
-            self._counter_ranges = [(collecting, 8)]
-        self.status = struct.Struct("=" + thread + gil + counters)
+        self.status = struct.Struct(_format(*landed))
 
     def status_ranges(self, thread_state: int) -> list[Range]:
         """The ranges whose bytes, in a row, `status` unpacks."""
-        thread = (thread_state + self.layout.thread_exc_info, self._thread_size)
-        return [thread, self.gil_range, *self._counter_ranges]
+        (offset, size), *shared = self._status_ranges
+        return [(thread_state + offset, size), *shared]
+
+    def frame_headers(self, places: Iterable[int]) -> struct.Struct:
+        """Unpacks the headers of the frames at these rising offsets."""
+        return struct.Struct(
+            _format(*[(at + offset, kind) for at in places for offset, kind in self._frame_fields])
+        )
 
     def tlbc_index(self, data: bytes, frame_at: int) -> int:
         """Which copy of its bytecode a frame runs. Only free-threaded builds have more than one."""

@@ -15,6 +15,7 @@ addresses fall with depth, which places the running generators among the other f
 
 import struct
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from stackreel.sampler.cpython.bytecode import (
     CALLS,
@@ -37,6 +38,7 @@ MOVING, HELD, WAITING = range(3)
 
 _FOREVER = 1 << 62
 _EXECUTING = -1
+_MAX_TAIL, _MAX_TAILS = 8, 12
 _MAX_C_STEP = 256 << 10  # of the C stack, between one entry frame and the next
 _MAX_DRIFT = 1024  # of the top of the data stack, between two ranges of one copy
 
@@ -45,10 +47,34 @@ _MAX_DRIFT = 1024  # of the top of the data stack, between two ranges of one cop
 Placed = tuple[Site, int, int, int, int, int, int]
 
 
+class _Tail(NamedTuple):
+    """How a waiting thread's stack went on from the frames that had not changed, to be used again."""
+
+    aim: Aim
+    below: Placed | None
+    headers: struct.Struct
+    seen: tuple[int, ...]
+    good_through: int
+    placed: list[Placed]
+    frames: list[Frame]
+    kept: int
+
+
 class Walker:
     """One thread's stack. Each walk starts after the frames whose bytes have not changed since the last."""
 
-    __slots__ = ("_data", "_entry", "_good_through", "_hint", "_interpreter", "_reusable", "frames", "placed")
+    __slots__ = (
+        "_data",
+        "_entry",
+        "_good_through",
+        "_hint",
+        "_interpreter",
+        "_reusable",
+        "_tails",
+        "frames",
+        "moved",
+        "placed",
+    )
 
     def __init__(self, interpreter: Interpreter) -> None:
         self._interpreter = interpreter
@@ -56,30 +82,82 @@ class Walker:
         self._entry = self._hint = 0
         self._reusable = 0  # leading frames that stand as long as the copy is the same up to their end
         self._good_through = _FOREVER  # the earliest epoch at which the code of one of those expires
+        self._tails: dict[tuple[Site | None, int], _Tail] = {}  # by the first site that changed, and the top
         self.placed: list[Placed] = []
         self.frames: list[Frame] = []
+        self.moved = False  # the last walk found a frame changed, if only in a variable
 
     def walk(self, copy: Copy, epoch: int, mode: int) -> tuple[int, int]:
-        """Updates `frames`. Returns how many were left alone, and how many show no sign of being new calls."""
+        """Updates `frames`. Says how many were left alone, and how many show no sign of being new calls."""
         data, aim, status = copy
-        placed, old_data = self.placed, self._data
+        placed, frames, old_data = self.placed, self.frames, self._data
         same = self._unchanged(data, status[TOP], epoch)
-        old = placed[same:]
-        del placed[same:]
-        common = kept = placed[-1][4] if same else 0
-        del self.frames[common:]
+        below = placed[same - 1] if same else None
+        common = below[4] if below else 0
         self._data = data
-        self._extend(data, aim, status, epoch, mode)
+        if mode == WAITING:
+            # A pool thread goes back and forth between a few waits. This halves the cost of `server`.
+            key = (placed[same][0] if same < len(placed) else None, status[TOP])
+            tail = self._tails.get(key)
+            if (
+                tail
+                and tail.aim is aim
+                and tail.below == below
+                and self._reusable == len(placed)
+                and status[EXC_INFO] == aim.no_generator
+                and tail.headers.unpack_from(data) == tail.seen
+                and (tail.good_through >= epoch or self._renew(key, tail, epoch))
+            ):
+                self.moved = bool(tail.placed or key[0])
+                placed[same:], frames[common:] = tail.placed, tail.frames
+                self._reusable = len(placed)
+                if tail.good_through < self._good_through:
+                    self._good_through = tail.good_through
+                return common, tail.kept
 
-        for (was, was_address, was_at, was_stop, _, _, _), now in zip(old, placed[same:], strict=False):
-            site, address, at, stop, depth, _, _ = now
+        was_whole, old = self._reusable == len(placed), placed[same:]
+        del placed[same:], frames[common:]
+        self._extend(data, aim, status, epoch, mode)
+        new = placed[same:]
+        kept = self._count_kept(old, old_data, new, common)
+        if mode == WAITING and was_whole and len(new) <= _MAX_TAIL and self._is_plain(aim, status):
+            if len(self._tails) >= _MAX_TAILS:
+                self._tails.clear()
+            headers = self._interpreter.frame_headers([frame[2] for frame in new])
+            seen = headers.unpack_from(data)
+            self._tails[key] = _Tail(
+                aim, below, headers, seen, self._good_through, new, frames[common:], kept
+            )
+        return common, kept
+
+    def _is_plain(self, aim: Aim, status: Sequence[int]) -> bool:
+        """Whether the stack is whole, and lies in the data stack alone."""
+        return (
+            self._reusable == len(self.placed) > 0
+            and status[EXC_INFO] == aim.no_generator
+            and self.placed[-1][1] + self.placed[-1][0].size == status[TOP]
+        )
+
+    def _renew(self, key: tuple[Site | None, int], tail: _Tail, epoch: int) -> bool:
+        codes = [frame[0].code for frame in tail.placed]
+        if good := self._interpreter.codes.check(codes, epoch):
+            self._tails[key] = tail._replace(
+                good_through=min([code.good_through for code in codes], default=_FOREVER)
+            )
+        return good
+
+    def _count_kept(self, old: list[Placed], old_data: bytes, new: list[Placed], kept: int) -> int:
+        self.moved = True
+        for index, (was, was_address, was_at, was_stop, _, _, _) in enumerate(old[: len(new)]):
+            site, address, at, stop, depth, _, _ = new[index]
             if was.code is not site.code or was_address != address or site.unit < was.loop_start:
-                break
+                return kept
             kept = depth
             # A frame does not change while it waits for its callee, so if it did, that call has ended.
-            if was is not site or old_data[was_at:was_stop] != data[at:stop]:
-                break
-        return common, kept
+            if was is not site or old_data[was_at:was_stop] != self._data[at:stop]:
+                return kept
+        self.moved = len(old) != len(new)
+        return kept
 
     def _unchanged(self, data: bytes, top: int, epoch: int) -> int:
         placed, old, same_start = self.placed, memoryview(self._data), data.startswith
@@ -140,7 +218,7 @@ class Walker:
                 code_word, previous, pointer, top, from_c = unpack(data, at)
                 site = sites.get(pointer)
                 if site is None or site.code_word != code_word or site.code.good_through < epoch:
-                    if code_word <= 1:
+                    if code_word <= 1 or (code_word & 6 and not still):
                         break
                     site = codes.site(code_word, pointer, epoch, interpreter.tlbc_index(data, at))
                     if site is None:

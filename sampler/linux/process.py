@@ -74,7 +74,7 @@ class Process:
         return self._stat(tid)[0] in (b"T", b"t")
 
     def is_on_cpu(self, tid: int) -> bool:
-        """The kernel calls a queued thread running too. One on a CPU has been put there once more than taken off."""
+        """ "Running" also means queued. A thread on a CPU was put there once more than it was taken off."""
         left = sum(map(int, _SWITCHES.findall(self.read(tid, "status"))))
         return int(self.read(tid, "schedstat").split()[2]) > left
 
