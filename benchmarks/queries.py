@@ -104,23 +104,22 @@ def scale(arguments):
         record_host(recording, arguments.seconds)
     if not store.exists():
         build_store(store, recording, arguments.hours + 3)
-    # Neither end is at a round time, so each range reads part of two chunks and summaries of every width.
-    until = MIDNIGHT + (arguments.hours + 2) * HOUR + 25 * 60 * SECOND
-    spans = {hours: (until - hours * HOUR, until) for hours in (1, arguments.hours)}
-    for query in (["top"], ["flame", "-o", os.devnull]):
-        commands = {
-            hours: [STACKREEL, *query, "--file", store, "--since", since, "--until", until]
-            for hours, (since, _) in spans.items()
-        }
-        (short, _), (long, memory) = compare(commands, arguments.repeats).values()
-        print(f"{query[0]}: one hour {short:.2f} s, all {long:.2f} s in {memory:.0f} MB; {long / short:.2f}x")
+    # Either way the longer range needs summaries of every width.
+    for ends, minutes in (("between chunks", 20), ("inside chunks", 25)):
+        until = MIDNIGHT + (arguments.hours + 2) * HOUR + minutes * 60 * SECOND
+        since = until - arguments.hours * HOUR
+        for name, *options in (["top"], ["flame", "-o", os.devnull]):
+            command = [STACKREEL, name, *options, "--file", store, "--until", until, "--since"]
+            commands = {"hour": [*command, until - HOUR], "all": [*command, since]}
+            (short, _), (long, memory) = compare(commands, arguments.repeats).values()
+            print(
+                f"{name}, ends {ends}: {short:.2f} s, all {long:.2f} s, {memory:.0f} MB; {long / short:.2f}x"
+            )
     if arguments.scan:
         answers = []
         for use_summaries in (True, False):
             began = time.perf_counter()
-            whole = Recording(
-                [str(store)], Selection(since=spans[arguments.hours][0], until=until, mode="wall")
-            )
+            whole = Recording([str(store)], Selection(since=since, until=until, mode="wall"))
             whole.use_summaries = use_summaries
             answers.append(folded(whole))
         print(f"a full scan: {time.perf_counter() - began:.0f} s; equal: {answers[0] == answers[1]}")

@@ -146,6 +146,12 @@ def test_gaps_and_missed_ticks_are_stated(tmp_path):
     assert coverage["gaps"] == [{"start": START - 5 * SECOND, "end": START, "reason": "the disk was full"}]
 
 
+def test_a_long_time_without_ticks_is_a_gap(tmp_path):
+    reel = Reel().process({"MainThread": [(20, "work")]}, missed=[10, 80]).save(tmp_path)
+    (gap,) = ask("top", reel)["coverage"]["gaps"]
+    assert gap == {"start": START + 100_000, "end": START + 900_000, "reason": "not sampled"}
+
+
 def test_folded_names_cannot_forge_frames_or_counts(tmp_path):
     stack = [Frame("a;b\n\x1b[2J", "/x;y.py", 1, 1), Frame("odd 5")]
     reel = Reel().process({"MainThread": [(1, stack)]}).save(tmp_path)
@@ -242,3 +248,8 @@ def test_series_splits_time_into_steps(tmp_path):
     assert (answer["start"], answer["step"]) == (START, SECOND)
     assert shop["cpu"] == [SECOND, 500_000, 0, None]
     assert (shop["io"], shop["lock"]) == ([0, 500_000, 0, None], [0, 0, 0, None])
+
+
+def test_series_counts_waiting_for_a_cpu_as_top_does(tmp_path):
+    shop = ask("series", Reel().process(HALF_BUSY, cpu_share=0.6).save(tmp_path))["services"]["shop"]
+    assert (shop["cpu"], shop["runnable"]) == ([300_000], [200_000])

@@ -1,7 +1,7 @@
 """About a second of one process, as it is stored, and how to cut it at any moment."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -9,7 +9,8 @@ from stackreel.daemon.query.selection import END_OF_TIME, SECOND
 from stackreel.daemon.store.chunks import Chunk, Entry, Process, Thread, decode
 from stackreel.sampler.records import CONTINUED, RUN_FIELDS, Activity, Samples, ThreadRuns
 
-_LONGEST = 7 * 86400 * SECOND
+_LONGEST = 30 * 86400 * SECOND
+_MOST_TICKS = 200_000
 
 
 class Batch(NamedTuple):
@@ -30,7 +31,7 @@ class Batch(NamedTuple):
         start += chunk.offset
         length = (ticks + sum(missed[1::2])) * interval
         valid = interval > 0 and min(start, ticks, cpu, *missed) >= 0 and not len(missed) % 2
-        if not (valid and length < _LONGEST and start + length < END_OF_TIME):
+        if not (valid and ticks <= _MOST_TICKS and length < _LONGEST and start + length < END_OF_TIME):
             raise ValueError
         if missed[::2] != sorted(missed[::2]):
             raise ValueError
@@ -57,6 +58,15 @@ class Batch(NamedTuple):
             return lambda tick: start + tick * interval
         indices, before = missed[::2], [0, *accumulate(missed[1::2])]
         return lambda tick: start + (tick + before[bisect_left(indices, tick + 1)]) * interval
+
+    def holes(self, shortest: int) -> Iterator[tuple[int, int]]:
+        """The wall times between which every slot was missed."""
+        interval, missed, passed = self.samples.interval, self.samples.missed, 0
+        for tick, count in zip(missed[::2], missed[1::2], strict=True):
+            if count * interval >= shortest:
+                start = self.start + (tick + passed) * interval
+                yield start, start + count * interval
+            passed += count
 
     def clip(self, since: int, until: int) -> "Batch | None":
         """The slots that begin in that range. Adjoining ranges add up to the whole, to the microsecond."""

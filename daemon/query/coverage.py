@@ -9,6 +9,7 @@ from stackreel.daemon.store.chunks import Process
 DAMAGE = "part of the recording is damaged or cut off"
 NOT_SAMPLED = "not sampled"
 MAX_LISTED = 200
+SHORTEST_GAP = SECOND // 2  # shorter ones without a recorded reason only lower the share
 
 
 @dataclass(slots=True)
@@ -32,6 +33,8 @@ class Coverage:
 
     def add(self, process: Process, first: int, last: int, sampled: int, ticks: int) -> None:
         presence = self.processes.get(process) or self.processes.setdefault(process, Presence())
+        if presence.last and first - presence.last >= SHORTEST_GAP:
+            self.gaps.add((presence.last, first, NOT_SAMPLED, process))
         presence.first = min(presence.first, first)
         presence.last = max(presence.last, last)
         presence.sampled += sampled
@@ -49,15 +52,16 @@ class Coverage:
         for process, presence in sorted(self.processes.items(), key=lambda item: item[1].first):
             expected += presence.last - presence.first
             before = latest.get((process.pid, process.service))
-            if before and (end := self.processes[before].last) < presence.first:
-                explained = self._in_gap(end)
-                if explained or before not in self.exits:
-                    expected += presence.first - end
-                    if not explained and presence.first - end > SECOND:
-                        gaps.append((end, presence.first, NOT_SAMPLED))
+            end = self.processes[before].last if before else presence.first
+            if end < presence.first and (before not in self.exits or self._in_gap(end)):
+                expected += presence.first - end
+                if presence.first - end >= SHORTEST_GAP:
+                    gaps.append((end, presence.first, NOT_SAMPLED))
             latest[process.pid, process.service] = process
         sampled = sum(each.sampled for each in present)
         merged = _merge(gaps)
+        with_reason = [gap for gap in merged if gap["reason"] != NOT_SAMPLED]
+        merged = [gap for gap in merged if gap["reason"] != NOT_SAMPLED or not _is_within(gap, with_reason)]
         return {
             "since": selection.since,
             "until": selection.until,
@@ -75,6 +79,14 @@ class Coverage:
 
     def _in_gap(self, time: int) -> bool:
         return any(start - 2 * SECOND <= time <= end for start, end, _, process in self.gaps if not process)
+
+
+def _is_within(gap: dict[str, Any], others: list[dict[str, Any]]) -> bool:
+    """A process's samples end a moment before the gap that the daemon records, and resume a moment after."""
+    slack = 3 * SECOND
+    return any(
+        other["start"] - slack <= gap["start"] and gap["end"] <= other["end"] + slack for other in others
+    )
 
 
 def _merge(gaps: list[tuple[int, int, str]]) -> list[dict[str, Any]]:

@@ -10,7 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from stackreel.config.errors import StackreelError
 from stackreel.daemon.query.batches import Batch
-from stackreel.daemon.query.coverage import DAMAGE, Coverage
+from stackreel.daemon.query.coverage import DAMAGE, NOT_SAMPLED, SHORTEST_GAP, Coverage
 from stackreel.daemon.query.selection import Selection
 from stackreel.daemon.query.states import WAITS, is_idle
 from stackreel.daemon.store import sources
@@ -148,6 +148,8 @@ class Recording:
                 coverage.add(
                     batch.process, batch.start, batch.end, samples.ticks * samples.interval, samples.ticks
                 )
+                for start, end in batch.holes(SHORTEST_GAP) if samples.missed else ():
+                    coverage.gaps.add((start, end, NOT_SAMPLED, batch.process))
                 if self.selection.thread:
                     batch = self._only_selected_threads(batch)
                     coverage.has_thread |= bool(batch.samples.threads)

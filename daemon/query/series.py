@@ -18,7 +18,7 @@ from stackreel.sampler.records import RUN_FIELDS, Activity
 
 # Microseconds in a step. `cpu` is the kernel's count, `sampled` the processes' time that has samples, and
 # the rest are threads' time in that activity, idleness left out.
-COLUMNS = ("cpu", "sampled", "gc", "runnable", "gil", "lock", "io", "sleep")
+COLUMNS = ("cpu", "sampled", "gc", "runnable", "gil", "lock", "io", "sleep", "python", "native")
 _COLUMN_OF = {Activity(name): index for index, name in enumerate(COLUMNS) if index > 1}
 _STEPS = [SECOND * seconds for seconds in (1, 2, 5, 10, 20, 30, 60, 120, 300, 600, 1800, 3600, 10800, 21600)]
 MAX_MARKS = 500  # of each kind and service; the longest stay
@@ -104,6 +104,19 @@ def _all_marks(recording: Recording) -> Iterator[Mark]:
         yield from table.load(marker)(recording.over(unsummarized))
 
 
+def _columns(steps: Steps, numbers: range) -> dict[str, list[int | None]]:
+    """As in a profile, time that was seen on a CPU beyond the kernel's count was a wait for one."""
+    rows = {}
+    for number, sums in steps.items():
+        row = rows[number] = dict(zip(COLUMNS, sums, strict=True))
+        if (running := row["python"] + row["native"] + row["gc"]) > row["cpu"]:
+            row["runnable"] += running - row["cpu"]
+            row["gc"] = row["gc"] * row["cpu"] // running
+    return {
+        name: [rows[number][name] if number in rows else None for number in numbers] for name in COLUMNS[:-2]
+    }
+
+
 def series(
     recording: Recording, points: Annotated[int, msgspec.Meta(ge=1, le=5000)] = 400, marks: bool = True
 ) -> dict[str, Any]:
@@ -124,13 +137,7 @@ def series(
     return {
         "start": numbers[0] * step,
         "step": step,
-        "services": {
-            service: {
-                name: [steps[number][index] if number in steps else None for number in numbers]
-                for index, name in enumerate(COLUMNS)
-            }
-            for service, steps in sorted(services.items())
-        },
+        "services": {service: _columns(steps, numbers) for service, steps in sorted(services.items())},
         "marks": [
             {
                 "service": process.service,
