@@ -1,14 +1,17 @@
 """The socket of a real daemon, under good, greedy and broken clients."""
 
+import asyncio
 import contextlib
 import os
 import signal
 import socket
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgpack
 import pytest
+import uvloop
 from daemons import running_daemon, sampled_spans
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -27,9 +30,6 @@ def daemon(tmp_path_factory):
         with running_daemon(tmp_path_factory.mktemp("protocol")) as started:
             started.wait_for(target.pid)
             started.target = target.pid
-            # This waits out the daemon's patience while the other tests run.
-            started.half_sent = targets.enter_context(connect(started))
-            started.half_sent.sendall(request("status")[:-1])
             yield started
 
 
@@ -191,9 +191,39 @@ def test_a_client_cannot_name_a_file(daemon, tmp_path):
     assert not os.listdir(tmp_path)
 
 
-def test_a_message_that_never_ends_is_refused(daemon):
-    ((_, _, error, _),) = answers(daemon.half_sent)
-    assert f"over {server.PATIENCE} s" in error
+def test_slow_clients_are_cut_off_and_a_patient_one_gets_a_large_answer(monkeypatch):
+    """The server alone, so that its patience can be short."""
+    monkeypatch.setattr(server, "PATIENCE", 0.3)
+    large, released = bytes(8 << 20), []
+
+    async def answer(request):
+        request.until_sent.callback(released.append, request.method)
+        request.notify("progress", [1, 2])
+        return large
+
+    def clients(place):
+        with connect(place) as half_sent, connect(place) as deaf:
+            half_sent.sendall(request("ps")[:-1])
+            deaf.sendall(request("deaf"))
+            assert "a message took over 0.3 s" in answers(half_sent)[0][2]
+            wait_until(lambda: released == ["deaf"])
+            assert answers(deaf) == [[2, "progress", [1, 1, 2]]]
+        monkeypatch.setattr(server, "PATIENCE", 60)
+        with Client(place.socket) as client:
+            progress = []
+            assert client.query("top", progress=lambda *done: progress.append(done)) == large
+            assert progress == [(1, 2)]
+
+    async def serve():
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(f"\0stackreel-test-{os.getpid()}")
+            listener.listen()
+            serving = server.Server(answer, 100)
+            serving.start(listener)
+            await asyncio.to_thread(clients, SimpleNamespace(socket=listener.getsockname()))
+            serving.stop_listening()
+
+    uvloop.run(serve())
 
 
 def test_the_client_gives_up_on_a_daemon_that_is_stopped(daemon):
