@@ -122,6 +122,15 @@ def test_gc_tells_one_pause_from_several(answer):
     assert brief(found, "line", "at_least") == [(950_000, 120_000, "load", 2, False)]
 
 
+def test_a_pause_goes_on_while_it_waits_for_a_cpu(answer):
+    collecting, starved = (
+        (5, "load:2 [gc]", COLLECTING, 1),
+        (20, "load:2", State(Activity.RUNNABLE, gil=True)),
+    )
+    found = answer("gc", [(5, "load:1"), collecting, starved, collecting, (5, "load:1"), starved])
+    assert brief(found, "cause") == [(50_000, 300_000, "load", "gc")]
+
+
 def test_gil_names_the_holder_of_a_long_wait(answer):
     holder = [(80, "nap", ASLEEP), (50, "crunch:4"), (70, "nap", ASLEEP)]
     sleeper = [(90, "tick", ASLEEP), (40, "tick", WANTS_GIL), (70, "tick", ASLEEP)]
@@ -197,3 +206,43 @@ def test_passing_over_short_work_changes_no_answer(tmp_path, monkeypatch, query)
     monkeypatch.setattr(timeline, "_skim", lambda places, *_: range(len(places)))
     assert ask(query, reel, {"limit": 1000}) == skimmed
     assert skimmed["count"] > 5
+
+
+def findings(answer):
+    return [(each["kind"], each["place"]["function"], each["count"]) for each in answer["findings"]]
+
+
+def test_why_puts_a_requests_delay_before_a_librarys_and_a_background_sleep(answer):
+    request = [
+        IDLE,
+        (30, JOB + "view fetch", READING),
+        IDLE,
+        (30, JOB + "view fetch", READING),
+        (300, POOL, LOCKED),
+    ]
+    library = [IDLE, (60, JOB + "ssl.py@read", READING), (320, POOL, LOCKED)]
+    heartbeat = [(100, THREAD + "beat", ASLEEP)] * 4
+    found = findings(answer("why", request, library, heartbeat))
+    assert [(kind, function) for kind, function, _ in found] == [
+        ("io", "fetch"),
+        ("io", "read"),
+        ("sleep", "beat"),
+    ]
+    assert found[0][2] == 2
+
+
+def test_why_prefers_what_is_near_the_moment(answer):
+    steps = [IDLE, (50, JOB + "early", READING), (2500, POOL, LOCKED), (30, JOB + "late", READING), IDLE]
+    assert findings(answer("why", steps))[0][1] == "early"
+    assert findings(answer("why", steps, at=START + 25_800_000))[0][1] == "late"
+
+
+def test_why_finds_many_short_waits_and_a_hot_function(answer):
+    queries = [(1, JOB + "view query", READING, 4), (1, JOB + "view render", RUNNING, 4)] * 100
+    assert sorted(findings(answer("why", queries))) == [("cpu", "render", 1), ("io", "query", 1)]
+
+
+def test_a_line_that_is_always_slow_does_not_crowd_out_another(tmp_path):
+    steps = [IDLE, (50, JOB + "always", ASLEEP)] * 10 + [IDLE, (20, JOB + "once", READING), IDLE]
+    found = ask("slow", Reel().process({"MainThread": steps}).save(tmp_path), {"limit": 2})
+    assert ([each["function"] for each in found["longest"]], found["count"]) == (["always", "once"], 11)

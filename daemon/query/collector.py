@@ -11,7 +11,7 @@ from stackreel.daemon.query.recording import Recording
 from stackreel.daemon.query.series import Mark
 from stackreel.daemon.query.stretches import Limit, Longest, Stretch, Threshold, blame, find_stretches, report
 from stackreel.daemon.query.timeline import Run, read_runs
-from stackreel.sampler.records import GC, Activity, Frame, ThreadRuns
+from stackreel.sampler.records import CONTINUED, GC, Activity, Frame, ThreadRuns
 
 LONG_PAUSE = 50_000
 
@@ -30,12 +30,21 @@ def find_pauses(recording: Recording, threshold: int) -> Iterator[Stretch]:
         collecting.discard(key)
         return was_collecting
 
-    def parts(previous: Run, run: Run) -> bool:
-        return run.stack != previous.stack or 0 <= run.kept < len(stacks.path(run.stack))
+    def line_of(stack: int) -> int:
+        return stacks.parents[stack] if stacks.leaves[stack] == gc_frame else stack
 
-    return find_stretches(
-        read_runs(recording, wanted), lambda run: stacks.leaves[run.stack] == gc_frame, parts, threshold
-    )
+    def belongs(run: Run) -> bool:
+        # A collection that has lost its CPU shows as a wait for one, at the line that set it off.
+        return run.state.activity in (Activity.GC, Activity.RUNNABLE)
+
+    def parts(previous: Run, run: Run) -> bool:
+        another = previous.state.activity is run.state.activity is Activity.GC and run.kept != CONTINUED
+        return another or line_of(run.stack) != line_of(previous.stack)
+
+    for pause in find_stretches(read_runs(recording, wanted), belongs, parts, threshold):
+        pause.weights = {key: time for key, time in pause.weights.items() if key[1].activity is Activity.GC}
+        if pause.weights:
+            yield pause
 
 
 def gc(recording: Recording, threshold: Threshold = LONG_PAUSE, limit: Limit = 10) -> dict[str, Any]:

@@ -36,6 +36,8 @@ class Finding:
     before: str = ""  # words that go around the place
     after: str = ""
     tids: set[int] = field(default_factory=set)  # the threads whose slow calls this explains
+    # Time of all the threads that it delayed, for each function whose steady cost it thereby explains.
+    delayed: Counter[tuple[str, str]] = field(default_factory=Counter)
     routine: bool = False  # likely by design, such as a background thread's sleep
     count: int = 1
 
@@ -49,6 +51,8 @@ def _timed(kind: str, query: str, found: dict[str, Any], place: dict[str, Any] |
     finding = Finding(kind, query, length, _place(place), length, found["start"], found.get("error", 0))
     finding.service, finding.pid = found["service"], found["pid"]
     finding.tids = {found["tid"]} if "tid" in found else set()
+    if place:
+        finding.delayed[place["function"], place["file"]] = length
     return finding
 
 
@@ -84,6 +88,8 @@ def find_contention(recording: Recording) -> Iterator[Finding]:
         place = holder and (holder["doing"] or holder["took"])
         finding = _timed("lock", "locks", episode, place or episode["waits"][0])
         finding.weight *= episode["waiters"] ** 0.5
+        for wait in episode["waits"]:
+            finding.delayed[wait["function"], wait["file"]] += wait["end"] - wait["start"]
         finding.tids = {each["tid"] for each in (*episode["waits"], holder) if each}
         who = (
             "held by"
@@ -114,6 +120,8 @@ def find_gil_waits(recording: Recording, span: int) -> Iterator[Finding]:
         holder = episode["holder"]
         finding = _timed("gil", "gil", episode, holder)
         finding.weight *= len(episode["waiters"]) ** 0.5
+        for function in finding.delayed:
+            finding.delayed[function] *= len(episode["waiters"])
         finding.tids = {each["tid"] for each in (*episode["waiters"], holder) if each}
         finding.before = (
             f"{_plural(len(episode['waiters']), 'waiter')}; {'held by' if holder else 'holder unknown'}"

@@ -98,8 +98,8 @@ def blame(recording: Recording, weights: dict[tuple[int, State], int]) -> dict[s
         lambda stack, state: places[stack][:2],
         lambda stack, state: places[stack],
         # On a busy host, work is often seen waiting for a CPU. That is the cause only if it is all there is.
-        lambda stack, state: cause_of(
-            Activity.PYTHON if state.activity is Activity.RUNNABLE else state.activity
+        lambda stack, state: (
+            "cpu" if state.gil and state.activity is Activity.RUNNABLE else cause_of(state.activity)
         ),
         lambda stack, state: state.activity is not Activity.RUNNABLE,
         lambda stack, state: (stack, state),

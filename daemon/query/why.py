@@ -44,7 +44,7 @@ def why(recording: Recording, limit: Limit = 10) -> dict[str, Any]:
     return {
         "cpu": sum(row.cpu for row in rows),
         "findings": [
-            {key: value for key, value in vars(finding).items() if key not in ("weight", "tids")}
+            {key: value for key, value in vars(finding).items() if key not in ("weight", "tids", "delayed")}
             for finding in ranked[:limit]
         ],
         "more": max(0, len(ranked) - limit),
@@ -57,8 +57,8 @@ def _function(finding: Finding) -> tuple[str, str] | None:
 
 def _is_explained(finding: Finding, earlier: list[Finding]) -> bool:
     if finding.start is None:
-        same = [other for other in earlier if _function(other) == _function(finding) and other.start]
-        return bool(finding.length) and 2 * sum(other.length for other in same) >= finding.length
+        function = _function(finding)
+        return bool(function and 0 < finding.length <= 2 * sum(other.delayed[function] for other in earlier))
     covered = 0
     for other in earlier:
         if other.start is None or other.pid != finding.pid or other.query == finding.query:
