@@ -48,9 +48,12 @@ class Scene:
 
     def is_still(self, thread: Thread) -> bool:
         """Whether the thread has been off the CPU since its last sample, which then shows it as it is."""
-        if not thread.wait or thread.state is SKIPPED or not thread.copier:
+        if not thread.wait or thread.state is SKIPPED or not thread.copier or thread in self.roster.fresh:
             return False
-        return self.read(thread, thread.schedstat_fd, "schedstat") == thread.schedstat
+        if self.read(thread, thread.schedstat_fd, "schedstat") == thread.schedstat:
+            return True
+        self.roster.fresh.append(thread)  # ticks stop reading counters once the process's CPU is explained
+        return False
 
     def is_asleep(self, thread: Thread) -> bool:
         """The same, and it has not even been woken."""

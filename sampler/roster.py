@@ -69,6 +69,7 @@ class Roster:
             if clock != self.runtime or self.thorough:
                 self._search(clock, found)
         if active or self.fresh:
+            self._read(self.fresh, found)
             found, self.fresh = list(dict.fromkeys(self.fresh + active + found)), []
         return found
 
