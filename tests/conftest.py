@@ -25,3 +25,11 @@ def python(request):
 def targets():
     with Targets() as started:
         yield started
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from judges import chromium
+
+    with chromium() as launched:
+        yield launched

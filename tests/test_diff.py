@@ -4,9 +4,10 @@ import json
 import random
 
 import pytest
-from daemons import refusal, stackreel
+from daemons import refusal, running_daemon, stackreel
 from judges import HOSTILE_NAMES, is_text
 from reels import ASLEEP, LIBRARY, LOCKED, START, TICKS, Reel, ask
+from support import wait_until
 
 from stackreel.config.errors import printable
 from stackreel.daemon.query.diff import compare
@@ -148,6 +149,38 @@ def test_the_command_compares_ranges_of_a_file(tmp_path):
     reel = Reel().process({"main": [(500, "main a"), (500, "main b")]}).save(tmp_path)
     arguments = "--file", reel, "--before", "00:00:00Z..00:00:05Z", "--after", "4s.."
     assert changes(json.loads(stackreel("diff", *arguments, "--json").stdout)) == {"a": -1, "b": 1}
+
+
+RELEASE = """
+import time
+{padding}
+def price():
+    end = time.monotonic() + 0.02
+    while {slow} and time.monotonic() < end:
+        pass
+print(flush=True)
+while True:
+    price()
+    time.sleep(0.02)
+"""
+
+
+def test_the_command_compares_traces_of_two_real_releases(tmp_path, targets):
+    with running_daemon(tmp_path) as daemon:
+        for number, name in enumerate(["old", "new"]):
+            (script := tmp_path / "releases" / str(number) / "shop.py").parent.mkdir(parents=True)
+            script.write_text(RELEASE.format(padding="\n" * 10 * number, slow=number))
+            target = targets.start(script)
+            daemon.wait_for(target.pid)
+            daemon.call("trace_start", name=name, duration=2, rate=200, selection={"pids": [target.pid]})
+            wait_until(lambda: not daemon.call("trace_list")[-1]["running"])
+            target.kill()
+        arguments = "diff", "--before", "old", "--after", "new", "--mode", "wall"
+        answer = daemon.json(*arguments)
+        assert "--after: there is no trace" in daemon.run(*arguments, "--after", "none", status=1).stderr
+    rows = {row["function"]: row for row in answer["functions"]}
+    assert rows["price"]["change"] > 0.2
+    assert all("/releases/1/" in row["file"] for row in rows.values() if row["origin"] == "own")
 
 
 def test_the_command_names_the_side_that_is_wrong(files):

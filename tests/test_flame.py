@@ -4,7 +4,7 @@ import json
 
 import pytest
 from daemons import refusal, stackreel
-from judges import HOSTILE_NAMES, chromium, is_text, watched_page
+from judges import HOSTILE_NAMES, is_text, watched_page
 from playwright.sync_api import expect
 from reels import ASLEEP, LOCKED, READING, Reel, ask, random_steps
 
@@ -45,6 +45,16 @@ def test_lines_of_a_function_are_merged_and_the_heaviest_is_named(tmp_path):
     assert outline(reel) == merged
     tops = [node for node in outline(reel, {"lines": True}) if node.startswith("1 ")]
     assert tops == ["1 main 3 45", "1 main 1 40", "1 main 2 20"]
+
+
+def test_libraries_fold_into_the_function_that_was_called(tmp_path):
+    steps = [
+        (30, "a.py@serve:2 a.py@route:3 view b.py@dumps:4 b.py@encode:5 [gc]"),
+        (10, "a.py@serve:2 a.py@other view"),
+    ]
+    reel = Reel().process({"main": steps}).save(tmp_path)
+    folded = ["0 all 0 40", "1 serve 2 40", "2 view 1 40", "3 dumps 4 30", "4 [gc] 0 30"]
+    assert outline(reel, {"fold_libraries": True}) == folded
 
 
 def test_wall_mode_says_what_each_wait_is_and_hides_idleness(tmp_path):
@@ -91,12 +101,6 @@ def test_the_command_refuses_what_it_cannot_draw_or_must_not_overwrite(tmp_path)
     answer = json.loads(stackreel("flame", "--file", reel, "--mode", "wall", "--json", cwd=tmp_path).stdout)
     assert answer["graph"]["total"][0] == SECOND
     assert list(tmp_path.iterdir()) == [reel]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as launched:
-        yield launched
 
 
 @pytest.fixture

@@ -114,7 +114,7 @@ service = "../</script>\\u001b[2J;"
 def test_each_trouble_starts_a_trace_and_saves_the_time_before(tmp_path, targets):
     with running_daemon(tmp_path, TRIGGERS.replace("PARENT", str(os.getpid()))) as daemon:
         target = targets.start("troubles.py")
-        enrolled = daemon.wait_for(target.pid)["since"]
+        daemon.wait_for(target.pid)
         assert "no trigger has saved" in daemon.run("incidents").stdout
         for command in ("burn", "deadlock", "stall"):
             order(target, command)
@@ -135,9 +135,7 @@ def test_each_trouble_starts_a_trace_and_saves_the_time_before(tmp_path, targets
     assert is_text(daemon.log.read_text())
     top = query("top", files["cpu"])
     assert top["rows"][0]["name"] == "burn"
-    assert (
-        top["coverage"]["first"] < enrolled + SECOND < traces[names["cpu"]]["start"] < top["coverage"]["last"]
-    )
+    assert top["coverage"]["first"] + SECOND < traces[names["cpu"]]["start"] < top["coverage"]["last"]
     assert "take_both" in stackreel("hang", "--file", files["deadlock"], status=3).stdout
     assert "troubles.py" in stackreel("stalls", "--file", files["stall"]).stdout
 

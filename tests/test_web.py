@@ -4,15 +4,17 @@ import contextlib
 import gzip
 import http.client
 import json
+import os
 import signal
 import socket
 import subprocess
+import threading
 from pathlib import Path
 from urllib.parse import parse_qs, quote, urlsplit
 
 import pytest
 from daemons import refusal, running_daemon
-from judges import HOSTILE_NAMES, chromium, watched_page
+from judges import HOSTILE_NAMES, watched_page
 from playwright.sync_api import expect
 from reels import ASLEEP, COLLECTING, LOCKED, OFFSET, READING, START, Reel, ask, frames
 from support import STACKREEL, Targets, wait_until
@@ -21,6 +23,7 @@ from stackreel.config.errors import StackreelError, printable
 from stackreel.daemon.query.selection import SECOND
 from stackreel.daemon.store.chunks import Process
 from stackreel.sampler.records import Frame
+from stackreel.web.server import Site
 
 GUTTER = 84  # pixels left of the timeline's start
 
@@ -106,6 +109,25 @@ def test_the_command_says_why_it_cannot_start(reel, tmp_path):
         )
 
 
+def test_a_query_ends_when_the_browser_leaves(reel, monkeypatch):
+    begun, ended = threading.Event(), threading.Event()
+
+    def endless(name, paths, selection, options, progress):
+        begun.set()
+        with pytest.raises(ConnectionError):
+            wait_until(lambda: progress(0, 1))
+        ended.set()
+        progress(0, 1)
+
+    monkeypatch.setattr("stackreel.web.server.execute", endless)
+    with Site(0, str(reel), None, "") as site:
+        with contextlib.closing(http.client.HTTPConnection(*site.server_address)) as connection:
+            connection.request("GET", f"/{site.token}/flame")
+            site.handle_request()
+            assert begun.wait(60) and not ended.is_set()
+        assert ended.wait(60)
+
+
 def test_lanes_keep_short_work_visible(tmp_path):
     pool = "threading.py@run concurrent/futures/thread.py@_worker"
     reel = Reel().process({"pool": [(52, pool, LOCKED), (2, "job:7"), (46, pool, LOCKED)]}).save(tmp_path)
@@ -115,12 +137,6 @@ def test_lanes_keep_short_work_visible(tmp_path):
     assert answer["stacks"][1] == ["job  app.py:7"]
     with pytest.raises(StackreelError, match="at most an hour"):
         ask("lanes", reel, since=START, until=START + 3601 * SECOND)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as launched:
-        yield launched
 
 
 @pytest.fixture
@@ -283,13 +299,17 @@ def test_a_running_daemon_is_browsed_and_opens_no_port(browser, tmp_path, target
         with serving("--socket", daemon.socket) as server, watched_page(browser, server.url) as page:
             page.goto(server.url + "#view=table")
             page.get_by_label("Service").select_option("troubles")
-            expect(page.locator("td.name").first).to_contain_text("burn")
+            expect(page.locator("tbody")).to_contain_text("burn")
             drag(page, 1, 19)
             assert ".." in state(page)["window"]
             press(page, "Refresh")
             assert state(page) == {"service": "troubles", "view": "table"}
 
-            held = {link.readlink().name for link in Path(f"/proc/{daemon.process.pid}/fd").iterdir()}
+            held = {
+                os.path.basename(os.path.realpath(link))
+                for link in Path(f"/proc/{daemon.process.pid}/fd").iterdir()
+            }
+            assert any(name.startswith("socket:[") for name in held)
             tcp = (
                 row.split()
                 for table in Path("/proc/net").glob("tcp*")

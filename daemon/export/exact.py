@@ -11,6 +11,7 @@ from stackreel.daemon.query.exact import (
     Call,
     LockRow,
     Session,
+    conclude,
     find_sessions,
     read_calls,
     read_lock_rows,
@@ -80,6 +81,7 @@ def add_calls(recording: Recording, trace: Trace) -> None:
     for _, session, thread, (method, flags, start, end, _) in reversed(longest.kept):
         name, times = session.frame(method).name, (session.wall(start), session.wall(end))
         trace.add(thread, "calls", name, *times, details[session, method, flags])
+    conclude(recording, sessions)
     longest.note(trace, sessions, "calls")
 
 
@@ -121,4 +123,5 @@ def add_locks(recording: Recording, trace: Trace) -> None:
         index = bisect.bisect_left(pieces, row.end, key=lambda piece: piece.start)
         if index and pieces[index - 1].end >= row.start:
             trace.arrow(pieces[index - 1], piece, "lock")
+    conclude(recording, sessions)
     longest.note(trace, sessions, "holds and waits")

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from stackreel.daemon.query.graph import lay_out, sum_totals
+from stackreel.daemon.query.graph import lay_out, origin_of, sum_totals
 from stackreel.daemon.query.profile import Row, read_rows
 from stackreel.daemon.query.recording import Recording
 from stackreel.daemon.store.chunks import Memo
@@ -32,9 +32,12 @@ def wait_frame(state: State) -> Frame | None:
 
 
 class CallTree:
-    """Stacks with the lines of each function merged, unless `lines` keeps them apart."""
+    """Stacks with the lines of each function merged, unless `lines` keeps them apart.
 
-    def __init__(self, stacks: Stacks, lines: bool = False) -> None:
+    `fold_libraries` keeps only the first of each row of library frames.
+    """
+
+    def __init__(self, stacks: Stacks, lines: bool = False, fold_libraries: bool = False) -> None:
         self.tree = Stacks()
         self.own: defaultdict[int, int] = defaultdict(int)
         self._stacks = stacks
@@ -46,6 +49,9 @@ class CallTree:
             return self.tree.frame_number(Frame(name, file, line if lines else 0))
 
         self._functions = Memo(function_of)
+        self._folds = Memo[int, bool](
+            lambda number: fold_libraries and origin_of(stacks.frame_table[number]) == "library"
+        )
 
     def add(self, stack: int, weight: int, above: Iterable[Frame] = (), below: Frame | None = None) -> None:
         root = self.tree.add(above)
@@ -57,7 +63,9 @@ class CallTree:
             stack = stacks.parents[stack]
         node = nodes.get(stack, root)
         for stack in reversed(unknown):
-            node = nodes[stack] = self.tree.child(node, self._functions[stacks.leaves[stack]])
+            if not self._is_folded(stack):
+                node = self.tree.child(node, self._functions[stacks.leaves[stack]])
+            nodes[stack] = node
         self.own[self.tree.add([below], node) if below else node] += weight
 
     def graph(self) -> dict[str, Any]:
@@ -66,14 +74,23 @@ class CallTree:
         merged = [
             (weights[stack], stack, node) for each in self._nodes.values() for stack, node in each.items()
         ]
-        lines = {node: self._stacks.leaf(stack).line for _, stack, node in sorted(merged)}
+        lines = {
+            node: self._stacks.leaf(stack).line
+            for _, stack, node in sorted(merged)
+            if not self._is_folded(stack)
+        }
         return lay_out(self.tree, sum_totals(self.tree, self.own), lines)[0]
+
+    def _is_folded(self, stack: int) -> bool:
+        leaves = self._stacks.leaves
+        return self._folds[leaves[stack]] and self._folds[leaves[self._stacks.parents[stack]]]
 
 
 def flame(
     recording: Recording,
     idle: bool = False,
     lines: bool = False,
+    fold_libraries: bool = False,
     by: Literal["service", "process", "thread"] = "service",
 ) -> dict[str, Any]:
     """`by` chooses the top row. There is none for services when only one is selected."""
@@ -88,7 +105,7 @@ def flame(
             names.append(f"pid {process.pid}" if by == "process" else row.thread.label)
         return [Frame(f"[{name}]") for name in names]
 
-    calls = CallTree(recording.stacks, lines)
+    calls = CallTree(recording.stacks, lines, fold_libraries)
     hidden = 0
     for row in rows:
         if row.state.activity is Activity.IDLE and not idle:

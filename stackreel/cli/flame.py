@@ -28,6 +28,7 @@ idle_option = click.option(
     "--by", type=click.Choice(["service", "process", "thread"]), default="service", help="The top row."
 )
 @click.option("--lines", is_flag=True, help="A box for each line, not for each function.")
+@click.option("--fold-libraries", is_flag=True, help="Of library code, only the function that was called.")
 @idle_option
 @query_options
 def flame(select: Select, output: str, as_json: bool, **options: Any) -> None:

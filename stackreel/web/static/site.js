@@ -82,7 +82,7 @@ function setUp() {
   $("export").append(new Option("Export…", ""), ...page.exports.map((format) => new Option(format)));
   $("service").onchange = ({ target }) => go({ service: target.value, pid: "", thread: "", zoom: "" });
   $("by").onchange = ({ target }) => go({ by: target.value });
-  $("idle").onchange = ({ target }) => go({ idle: target.checked ? "1" : "" });
+  for (const key of ["idle", "fold"]) $(key).onchange = ({ target }) => go({ [key]: target.checked ? "1" : "" });
   $("export").onchange = download;
   $("zoom-in").onclick = zoomIn;
   $("zoom-out").onclick = zoomOut;
@@ -100,7 +100,8 @@ function showControls() {
   $("by").hidden = state.view !== "table";
   $("by").value = state.by;
   $("idle").parentElement.hidden = state.mode !== "wall" || state.view === "lanes";
-  $("idle").checked = Boolean(state.idle);
+  $("fold").parentElement.hidden = state.view !== "flame";
+  for (const key of ["idle", "fold"]) $(key).checked = Boolean(state[key]);
   $("zoom-in").disabled = !parseRange(state.range);
   $("zoom-out").disabled = !state.window;
   const hint = state.view === "diff" ? "Drag for after, Shift-drag for before." : "Drag across it, or click a mark.";
@@ -214,7 +215,7 @@ function askForView() {
   const selection = selectionOf(range ?? windowAsked());
   const idle = Boolean(state.idle);
   const [name, options] = {
-    flame: ["flame", { idle }],
+    flame: ["flame", { idle, fold_libraries: Boolean(state.fold) }],
     table: ["top", { idle, by: state.by, limit: 300 }],
     lanes: ["lanes", {}],
     diff: ["diff", { idle }],

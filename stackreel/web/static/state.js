@@ -4,8 +4,8 @@
 const page = JSON.parse(document.getElementById("page").textContent);
 
 // The recording's clock is the server's, which is not the browser's at the far end of a tunnel.
-const skew = page.now - Date.now() * 1000;
-const now = () => Date.now() * 1000 + skew;
+const skew = Math.round(page.now / 1000) - Date.now();
+const now = () => (Date.now() + skew) * 1000;
 
 const WINDOWS = { "5m": 300, "15m": 900, "1h": 3600, "6h": 21600, "24h": 86400, "7d": 604800 };
 const VIEWS = { flame: "Flame graph", table: "Table", lanes: "Threads", diff: "Diff" };
@@ -24,6 +24,7 @@ const DEFAULTS = {
   mode: "cpu",
   by: "function",
   idle: "",
+  fold: "",
   zoom: "",
   search: "",
 };

@@ -205,7 +205,8 @@ class Timeline {
         context.fillRect(x, 0, 1, Timeline.BOTTOM);
         context.fillRect(x - 2, 110, 5, 18);
       }
-      if (label) context.fillText(label, left + 6, 47);
+      context.textAlign = edges === baseline ? "right" : "left";
+      if (label) context.fillText(label, edges === baseline ? right - 6 : left + 6, 47);
     }
   }
 }
