@@ -213,7 +213,7 @@ class Sampler:
                 used = spent / seconds * weights[name] / sum(weights.values())
                 if not name:
                     used += min((daemon_cpu - daemon_before) / seconds, budget / 3)
-                self._throttles[name].adjust(used, budget)
+                self._throttles[name].adjust(used, budget, [target.tick_cost for target in owned])
                 for target in owned:
                     if (rate := self._rate(target)) != target.rate:
                         self._schedule.place(target, rate)

@@ -221,7 +221,7 @@ class Ticker:
 
     def check_stopped(self) -> None:
         """A thread that is stopped inside a system call still shows that call."""
-        stopped = not self._active and self._process.is_stopped(self._process.pid)
+        stopped = self._process.is_stopped(self._process.pid)
         if stopped != self.stopped:
             self.stopped = stopped
             self._waits.clear()
