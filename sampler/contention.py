@@ -29,6 +29,12 @@ class Waiting:
     due: int  # when to find out what it is for
     lock: "Contended | None" = None
     end: int = 0
+    numbered: tuple[Tables, int] | None = None
+
+    def stack(self, tables: Tables) -> int:
+        if not self.numbered or self.numbered[0] is not tables:
+            self.numbered = tables, tables.stack(self.frames)
+        return self.numbered[1]
 
 
 @dataclass(slots=True)
@@ -47,7 +53,7 @@ class Contended:
         self.waits: list[Waiting] = []
         self.holds: list[Holding] = []
         self.held_since = 0  # by the present holder
-        self.due = 0
+        self.followed = self.due = 0  # when the holder was last looked for, and will be next
 
     @property
     def holder(self) -> Holder | None:
@@ -101,7 +107,7 @@ class Contended:
                 w.thread.tid,
                 w.start // 1000,
                 (w.end or now) // 1000,
-                tables.stack(w.frames),
+                w.stack(tables),
                 w.timed,
                 not w.end,
             )

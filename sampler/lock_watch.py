@@ -144,7 +144,7 @@ class LockWatch:
                 raise Unreadable("the thread has run")
             # Had the holder to wait until the lock is named, it could be gone.
             lock = self._join(wait, wanted) if wanted.kind in HELD_KINDS else None
-            if lock:
+            if lock and lock.due <= time.monotonic_ns():
                 yield from self._follow_holder(lock)
             if (name := self._names.get((wanted.subject, wait.key))) is None:
                 name = yield from find_name(scene.live, frames, wanted)
@@ -175,6 +175,7 @@ class LockWatch:
         elif all(other.end for other in lock.waits):
             lock.held_since = time.monotonic_ns()
         lock.waits.append(wait)
+        lock.due = min(lock.due, lock.followed + _SHORTEST_PAUSE // 4)
         wait.lock, wait.due = lock, NEVER
         return lock
 
@@ -200,7 +201,7 @@ class LockWatch:
             # The proof is of use only if it was made during a wait.
             if any(not wait.end and self._scene.is_asleep(wait.thread) for wait in waits):
                 lock.note(holder, time.monotonic_ns())
-        now = time.monotonic_ns()
+        now = lock.followed = time.monotonic_ns()
         held = now - (lock.held_since or now)
         lock.due = now + min(max(held // (8 if lock.holder else 2), _SHORTEST_PAUSE), _LONGEST_PAUSE)
         if held >= _SUSPECT_AFTER and lock.stands() and holder and holder.thread:

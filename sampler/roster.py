@@ -239,7 +239,7 @@ class Roster:
 
     @property
     def has_unnamed(self) -> bool:
-        return bool(self._unnamed)
+        return bool(self._unnamed or (self._names and self._names.is_behind))
 
     def read_names(self) -> None:
         if self._names is None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from stackreel.sampler import records
 from stackreel.sampler.cadence import Cadence
+from stackreel.sampler.cpython.names import MAX_NAMED
 from stackreel.sampler.cpython.runtime import Runtime
 from stackreel.sampler.linux.memory import Unreadable
 from stackreel.sampler.linux.process import Process
@@ -65,6 +66,10 @@ class Target:
             self.roster.refresh()
             yield
         self.roster.read_names()
+        for _ in range(MAX_THREADS // MAX_NAMED):
+            if self.roster.has_unnamed:
+                yield
+                self.roster.read_names()
 
     def join(self, cadence: Cadence) -> None:
         """Starts a slice with the cadence's next slot."""
@@ -100,7 +105,7 @@ class Target:
         cpu = self._cpu
         with contextlib.suppress(*GONE):
             cpu = self.process.cpu_time()
-            if cpu != self._cpu:  # a process that has not run is the same in every way
+            if cpu != self._cpu or roster.has_unnamed:  # else it has not run, and nothing has changed
                 self._look_over(failed_tick)
         buffers = [take_buffer(thread, end) for thread in roster.threads.values() if not thread.hidden]
         departed = [take_buffer(thread, tick) for thread, tick in roster.departed if not thread.hidden]

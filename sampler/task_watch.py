@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from stackreel.sampler.cpython.code import Site
-from stackreel.sampler.cpython.tasks import Suspended, Task, TaskReader
+from stackreel.sampler.cpython.tasks import MAX_TASKS, Suspended, Task, TaskReader
 from stackreel.sampler.cpython.walker import Placed
 from stackreel.sampler.holders import Scene
 from stackreel.sampler.linux.memory import Unreadable
@@ -21,6 +21,7 @@ _FIRST_PAUSE, _USUAL_PAUSE = _SECOND // 2, 10 * _SECOND
 _MAX_DUTY = 5  # a listing on demand is served from the last one until this many times its cost has passed
 # While named tasks come and go, each sample is decoded at once, before its task has ended.
 _ALERT_FOR = 5 * _SECOND
+_LONGEST_LISTING = 5 * _SECOND
 _MAX_GROUPS = 500
 _MAX_NAMED = 20_000
 _MAX_LABEL = 200
@@ -42,7 +43,7 @@ class TaskWatch:
         self._first_seen: dict[int, int] = {}
         self._named: dict[int, int] = {}  # for the tasks that were given a name: from coroutine to task
         self._groups: list[tuple[tuple[Frame, ...], str, _Group]] = []
-        self._count = self._cpu = self._fresh_until = 0
+        self._count = self._cpu = self._fresh_until = self._listed_at = 0
         self._unwritten: list[tuple[int, int, list[tuple[tuple[Frame, ...], str, _Group]]]] = []
         self._pause = _FIRST_PAUSE
 
@@ -93,10 +94,15 @@ class TaskWatch:
                 yield from self._list(started)
             except Unreadable:
                 return
-            self._cpu, now = cpu if self._count else 0, time.monotonic_ns()
-            self._fresh_until = now + _MAX_DUTY * (now - started)
+            finally:
+                now = time.monotonic_ns()
+                self._fresh_until = now + _MAX_DUTY * (now - started)
+            self._cpu = cpu if self._count else 0
+            self._listed_at = started
+        elif cpu == self._cpu:
+            self._listed_at = started  # a process that has not run has the same tasks
         if self._count or had_tasks:
-            self._unwritten.append((started, self._count, self._groups))
+            self._unwritten.append((self._listed_at, self._count, self._groups))
 
     def _list(self, now: int) -> Iterator[None]:
         roster = self._scene.roster
@@ -118,6 +124,10 @@ class TaskWatch:
                     _add(groups, each, since)
                     if each.was_named and len(named) < _MAX_NAMED // 2:
                         named[each.task.coroutine] = each.task.address
+            if len(first_seen) >= MAX_TASKS:
+                break
+            if time.monotonic_ns() - now > _LONGEST_LISTING:
+                raise Unreadable("the list of tasks has no end")
             yield
         listed = []
         for (chain, awaits), group in sorted(groups.items(), key=lambda item: -item[1].count)[:_MAX_GROUPS]:

@@ -49,9 +49,11 @@ class Reel:
         self.writer = ChunkWriter(self.stacks, {"host": "test"}, start)
         self.seconds = collections.defaultdict(list)
 
-    def process(self, threads, service="shop", pid=100, cpu_share=1.0, native=None, missed=()):
+    def process(
+        self, threads, service="shop", pid=100, cpu_share=1.0, native=None, missed=(), python="3.13.0"
+    ):
         """The kernel counts `cpu_share` of the sampled CPU, and `native` µs a second for threads by name."""
-        process = Process(pid, service, "app.py", "3.13.0", 1)
+        process = Process(pid, service, "app.py", python, 1)
         for tid, (name, steps) in enumerate(threads.items(), pid):
             for second, part in enumerate(self._by_second([Step(*step) for step in steps])):
                 self.seconds[second].append(

@@ -147,10 +147,10 @@ def test_deadlocks(daemon, targets, python):
         deadlocks = daemon.query("hang", pids=[process.pid])["deadlocks"]
         cycles = {frozenset(each["thread"] for each in deadlock["cycle"]): deadlock for deadlock in deadlocks}
         behind = {each["thread"] for deadlock in deadlocks for each in deadlock["behind"]}
-        return len(deadlocks) >= 4 and behind == {"auditor", "MainThread"} and cycles
+        return len(deadlocks) >= 5 and behind == {"auditor", "MainThread"} and cycles
 
     cycles = wait_until(found, 60)
-    expected = ["poster reindexer", "twice", "submitter pool_0", "joiner joined"]
+    expected = ["poster reindexer", "twice", "submitter pool_0", "joiner joined", "forth back"]
     assert cycles.keys() == {frozenset(names.split()) for names in expected}
     deadlock = cycles[frozenset({"poster", "reindexer"})]
     assert began - 1 < deadlock["start"] / 1e6 < time.time()
@@ -167,7 +167,7 @@ def test_deadlocks(daemon, targets, python):
         for line in daemon.log.read_text().splitlines()
         if "eadlock" in line and f" {process.pid}" in line
     ]
-    assert len(logged) == 4
+    assert len(logged) == 5
 
 
 @pytest.mark.parametrize("program", ["gunicorn", "spawn"])

@@ -58,8 +58,10 @@ def test_many_threads_are_named_and_checked_in_turn(targets):
     process, told, objects, interpreter = start(targets, 300)
     reader = names.ThreadNames(objects, interpreter)
     assert len(reader.read()) == names.MAX_NAMED
+    assert reader.is_behind
     reader.read()
     assert reader.read() == {int(ident): name for ident, name in told["names"].items()}
+    assert not reader.is_behind
     ident = rename(process, "renamed")
     assert [reader.read()[ident] for _ in range(300 // names.MAX_CHECKED + 1)][-1] == "renamed"
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 
 from stackreel.daemon.query.contention import describe_hold, describe_stack, describe_thread, read_episodes
-from stackreel.daemon.query.locks import read_wait_sites
+from stackreel.daemon.query.locks import read_wait_sites, too_old
 from stackreel.daemon.query.places import describe
 from stackreel.daemon.query.recording import Record, Recording
 from stackreel.daemon.query.selection import SECOND
@@ -43,6 +43,7 @@ def hang(
         "stuck": groups[:limit],
         "stuck_count": len(groups),
         "threshold": threshold,
+        "too_old": too_old(recording),
     }
 
 

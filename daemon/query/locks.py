@@ -8,14 +8,14 @@ from typing import Annotated, Any
 import msgspec
 
 from stackreel.daemon.query.batches import Batch
-from stackreel.daemon.query.contention import Episode, describe_hold, describe_thread, read_episodes
+from stackreel.daemon.query.contention import Episode, Wait, describe_hold, describe_thread, read_episodes
 from stackreel.daemon.query.exact_locks import add_exact_locks
 from stackreel.daemon.query.places import describe, own_frame
 from stackreel.daemon.query.recording import Recording
 from stackreel.daemon.query.series import Mark
 from stackreel.daemon.query.timeline import Run, read_runs
 from stackreel.daemon.store.chunks import Chunk, Memo
-from stackreel.sampler.records import RUN_FIELDS, Activity, Frame, ThreadRuns
+from stackreel.sampler.records import CUT, RUN_FIELDS, Activity, Frame, ThreadRuns
 from stackreel.sampler.wait_records import HELD_KINDS, SITE_DEPTH, WaitKind, WaitSites
 
 _MARKED_FROM = 100_000
@@ -65,6 +65,7 @@ def locks(
         "episode_count": sum(total[0] for total in totals.values()),
         "locks": by_lock[:limit],
         "lines": _waits_by_line(recording, threshold)[:limit] if lines else [],
+        "too_old": too_old(recording),
     }
     return add_exact_locks(recording, answer, threshold, limit)
 
@@ -84,6 +85,7 @@ def _describe_episode(recording: Recording, episode: Episode, limit: int) -> dic
         "waited": episode.waited,
         "holder": describe_hold(recording, episode.main_hold(episode.start, episode.end)),
         "holders": len({hold.thread.key for hold in episode.holds if hold.thread}),
+        "lines": _waiters_by_line(recording, episode)[:limit],
         "wait_count": len(episode.waits),
         "waits": [
             describe_thread(wait.thread)
@@ -93,6 +95,29 @@ def _describe_episode(recording: Recording, episode: Episode, limit: int) -> dic
             for wait in longest
         ],
     }
+
+
+def _waiters_by_line(recording: Recording, episode: Episode) -> list[dict[str, Any]]:
+    callers = _callers(recording)
+    lines: defaultdict[Frame, list[Wait]] = defaultdict(list)
+    for wait in sorted(episode.waits, key=lambda wait: wait.start - wait.end):
+        lines[callers[wait.stack]].append(wait)
+    return [
+        describe(recording.stacks.frames(waits[0].stack))
+        | {"thread": waits[0].thread.label, "longest": waits[0].end - waits[0].start}
+        | {"threads": len({wait.thread.tid for wait in waits}), "waits": len(waits)}
+        for waits in lines.values()
+    ]
+
+
+def _callers(recording: Recording) -> Memo[int, Frame]:
+    return Memo(lambda stack: own_frame(recording.stacks.frames(stack) or [CUT]))
+
+
+def too_old(recording: Recording) -> list[int]:
+    """The pids of the selected processes whose locks and tasks cannot be read."""
+    processes = recording.coverage().processes
+    return sorted({each.pid for each in processes if each.python.startswith(("3.8", "3.9", "3.10"))})
 
 
 def read_wait_sites(recording: Recording) -> Memo[tuple[str, int], tuple[str, str]]:
@@ -143,8 +168,8 @@ class _Line:
 
 def _waits_by_line(recording: Recording, threshold: int) -> list[dict[str, Any]]:
     sites = read_wait_sites(recording)
-    callers = Memo[int, Any](lambda stack: own_frame(recording.stacks.frames(stack)))
-    lines: dict[tuple[str, Any, str, str], _Line] = {}
+    callers = _callers(recording)
+    lines: dict[tuple[str, Frame, str, str], _Line] = {}
     for run in _lock_runs(recording):
         if run.end - run.start >= threshold:
             service = run.thread.process.service

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from stackreel.daemon.query.locks import too_old
 from stackreel.daemon.query.places import describe, is_own, library_path
 from stackreel.daemon.query.recording import Record, Recording
 from stackreel.daemon.query.selection import SECOND
@@ -52,6 +53,10 @@ def _time_of(record: Record[Tasks]) -> int:
     return record.fields.time + record.chunk.offset
 
 
+def _is_better(time: int, shown: int, at: int | None) -> bool:
+    return time > shown and (at is None or abs(time - at) <= abs(shown - at))
+
+
 def tasks(recording: Recording, limit: Annotated[int, msgspec.Meta(ge=1, le=10_000)] = 20) -> dict[str, Any]:
     selection = recording.selection
     histories: dict[Process, _History] = {}
@@ -61,7 +66,7 @@ def tasks(recording: Recording, limit: Annotated[int, msgspec.Meta(ge=1, le=10_0
             continue
         if history is None:
             history = histories[record.process] = _History(record)
-        elif selection.at and abs(time - selection.at) > abs(_time_of(history.shown) - selection.at):
+        elif not _is_better(time, _time_of(history.shown), selection.at):
             continue
         history.add(record)
 
@@ -102,6 +107,7 @@ def tasks(recording: Recording, limit: Annotated[int, msgspec.Meta(ge=1, le=10_0
         ],
         "groups": sorted(groups.values(), key=lambda group: (-group["count"], not group["own"]))[:limit],
         "group_count": len(groups),
+        "too_old": too_old(recording),
     }
 
 

@@ -28,20 +28,24 @@ class ThreadNames:
         self._threads: dict[int, int] = {}
         self._named: dict[int, _Named] = {}  # the one checked longest ago comes first
         self._names: dict[int, str] = {}
+        self.is_behind = False  # the last call left threads unnamed for lack of time
 
     def read(self, new: Iterable[int] = ()) -> dict[int, str]:
         """Names by pthread id; the same dict each time. Never raises.
 
         `new` lists threads that have just started: one may have the id and the address of one that ended.
         """
+        self.is_behind = False
         try:
             if self._active or self._find_active():
                 self._list_threads()
                 for ident in (*new, *self._changed()):
                     self._named.pop(ident, None)
-                if len(self._named) < len(self._threads):
-                    for ident in itertools.islice(self._threads.keys() - self._named.keys(), MAX_NAMED):
+                if (count := len(self._named)) < len(self._threads):
+                    unnamed = self._threads.keys() - self._named.keys()
+                    for ident in itertools.islice(unnamed, MAX_NAMED):
                         self._name(ident)
+                    self.is_behind = len(unnamed) > MAX_NAMED and len(self._named) > count
         except Unreadable:
             self._active = self._module_count = 0
         return self._names

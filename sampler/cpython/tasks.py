@@ -129,25 +129,22 @@ class TaskReader:
 
     def _linked(self, head: int) -> Iterator[list[int]]:
         """A task that ends is unlinked, so the walk goes on from the last one that is still in the list."""
-        word = self._objects.memory.word
         trail, batch, seen = [head], [], set()
-        for _ in range(2 * MAX_TASKS):
+        for step in range(1, 2 * MAX_TASKS):
             try:
-                node = word(trail[-1])
-                while node in seen and (following := word(node)) and len(trail) < 2 * MAX_TASKS:
-                    trail.append(node)
-                    node = following
+                following, previous = self._objects.words(trail[-1], 2)
             except Unreadable:
-                node = 0
-            if node == head or len(trail) >= 2 * MAX_TASKS or (not node and len(trail) == 1):
-                break
-            if not node or node in seen:
+                following = previous = 0
+            if len(trail) > 1 and (not following or previous != trail[-2]):
                 trail.pop()
-                continue
-            seen.add(node)
-            trail.append(node)
-            batch.append(node - self._node)
-            if len(batch) == BATCH:
+            elif following in (0, head):
+                break
+            else:
+                trail.append(following)
+                if following not in seen:
+                    seen.add(following)
+                    batch.append(following - self._node)
+            if step % BATCH == 0:
                 yield batch
                 batch = []
         if batch:

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from stackreel.cli.locks import holder_lines, lock_label
+from stackreel.cli.locks import holder_lines, lock_label, too_old_lines
 from stackreel.cli.quantities import DURATION
 from stackreel.cli.select import Select, query_options, show
 from stackreel.cli.terminal import clock, culprit, doing, duration, location, table
@@ -33,10 +33,11 @@ def hang(select: Select, threshold: float, limit: int, as_json: bool) -> None:
 
 
 def _render(answer: dict[str, Any]) -> Iterator[str]:
+    yield from too_old_lines(answer, "deadlocks")
     for deadlock in answer["deadlocks"]:
         yield from _deadlock(deadlock)
     if not answer["deadlocks"]:
-        yield "no deadlock" + (
+        yield "no deadlock found" + (
             "" if answer["stuck"] else f", and no thread on one line for {duration(answer['threshold'])}"
         )
     for stuck in answer["stuck"]:

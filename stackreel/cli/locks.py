@@ -38,7 +38,14 @@ def holder_lines(holder: Mapping[str, Any] | None) -> Iterator[str]:
         yield f"  {doing(holder['activity'], holder['call'])} in {culprit(holder['doing'])}"
 
 
+def too_old_lines(answer: Mapping[str, Any], what: str) -> Iterator[str]:
+    if pids := answer["too_old"]:
+        who = f"pid {pids[0]}" + (f" and {len(pids) - 1} more" if pids[1:] else "")
+        yield f"{what} cannot be seen in {who}: that needs CPython 3.11 or later"
+
+
 def _render(answer: dict[str, Any]) -> Iterator[str]:
+    yield from too_old_lines(answer, "locks and their holders")
     yield from _sampled(answer)
     yield from lock_lines(answer["exact"])
 
@@ -46,7 +53,7 @@ def _render(answer: dict[str, Any]) -> Iterator[str]:
 def _sampled(answer: dict[str, Any]) -> Iterator[str]:
     episodes = answer["episodes"]
     if not episodes:
-        yield "no lock was contended for long"
+        yield "no lasting contention was recorded"
     for episode in episodes:
         yield ""
         yield from _episode(episode, answer["coverage"]["processes"] > 1)
@@ -61,7 +68,7 @@ def _sampled(answer: dict[str, Any]) -> Iterator[str]:
     for title, kinds in (
         ("waits for locks, by line:", (True,)),
         ("waits for conditions, which nobody holds:", (False,)),
-        ("waits that were too brief to tell:", (None,)),
+        ("other waits, not told apart:", (None,)),
     ):
         if lines := [line for line in answer["lines"] if line["contention"] in kinds]:
             yield ""
@@ -80,14 +87,12 @@ def _episode(episode: dict[str, Any], with_pid: bool) -> Iterator[str]:
     yield from (f"  {line}" for line in holder_lines(episode["holder"]))
     if episode["holders"] > 1:
         yield f"  {count(episode['holders'], 'thread')} held it in turn"
-    by_line: dict[str, list[dict[str, Any]]] = {}
-    for wait in episode["waits"]:
-        by_line.setdefault(culprit(wait), []).append(wait)
-    for line, waits in list(by_line.items())[:_LINES_SHOWN]:
-        others = len({wait["tid"] for wait in waits}) - 1
-        who = waits[0]["thread"] + (f" and {others} more" if others else "")
-        longest = duration(waits[0]["end"] - waits[0]["start"])
-        yield f"  {who} waited {'up to ' if waits[1:] else ''}{longest} in {line}"
+    for line in episode["lines"][:_LINES_SHOWN]:
+        who = line["thread"] + (f" and {line['threads'] - 1:,} more" if line["threads"] > 1 else "")
+        longest = "up to " * (line["waits"] > 1) + duration(line["longest"])
+        yield f"  {who} waited {longest} in {culprit(line)}"
+    if more := len(episode["lines"][_LINES_SHOWN:]):
+        yield f"  and others at {count(more, 'more line')}; --json has them"
 
 
 def _line(line: dict[str, Any]) -> tuple[str, ...]:

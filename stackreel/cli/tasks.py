@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from stackreel.cli.locks import too_old_lines
 from stackreel.cli.select import Select, query_options, show
 from stackreel.cli.terminal import clock, count, duration, location, table
 from stackreel.daemon.query.selection import SECOND
@@ -24,8 +25,9 @@ def tasks(select: Select, chains: bool, limit: int, as_json: bool) -> None:
 
 
 def _render(answer: dict[str, Any], chains: bool) -> Iterator[str]:
+    yield from too_old_lines(answer, "tasks")
     if not (listings := answer["listings"]):
-        yield "no asyncio tasks were listed in this time; listing needs CPython 3.11 or later"
+        yield "no asyncio tasks were listed in this time"
         return
     total, time = sum(each["tasks"] for each in listings), max(each["time"] for each in listings)
     yield f"{count(total, 'task')} in {count(len(listings), 'process')} at {clock(time)}"

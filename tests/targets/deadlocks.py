@@ -1,4 +1,4 @@
-"""Four deadlocks with threads stuck behind them, beside waits that only look like one."""
+"""Five deadlocks with threads stuck behind them, beside waits that only look like one."""
 
 import concurrent.futures
 import sys
@@ -45,6 +45,11 @@ def join_under_lock():
         start("joined", take, JOIN_LOCK).join()
 
 
+def join_back():
+    me = threading.current_thread()
+    start("back", me.join).join()
+
+
 def with_timeout(first, second, both, timeout):
     with first:
         both.wait()
@@ -78,4 +83,5 @@ start("auditor", take, INDEX_LOCK)
 start("twice", twice)
 start("submitter", submit)
 start("joiner", join_under_lock)
+start("forth", join_back)
 poster.join()
