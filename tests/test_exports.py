@@ -54,6 +54,8 @@ def reel(tmp_path_factory):
         [(101, at + 300 * MS, at + 700 * MS, waits, False, False)],
         holds,
     )
+    inner = [(100, at + 400 * MS, at + 450 * MS, took, False, False)]
+    made.record("contention", key, 2, "Lock", "", 5 * MS, inner, [(0, *inner[0][1:3], 0, 0, 0, 0)])
     made.record(Kind.SUSPENSIONS, key, at, [199_990, 100, 40, 850_000, 101, 25])
     made.record(Kind.GAP, None, at - 500 * MS, at, "the disk was full")
     return made.save(tmp_path_factory.mktemp("exports"))
@@ -165,7 +167,10 @@ def test_perfetto_joins_samples_into_calls_and_shows_waits(sql):
 
 
 def test_perfetto_has_an_arrow_from_holder_to_waiter(sql):
-    assert slices(sql, "holder: contention") == [(0, "holds RATES", 300 * MS, 390 * MS)]
+    assert slices(sql, "holder: contention") == [
+        (0, "holds RATES", 300 * MS, 390 * MS),
+        (1, "waits for a Lock", 400 * MS, 50 * MS),  # whose holder is unknown, so there is no arrow
+    ]
     assert slices(sql, "waiter: contention") == [(0, "waits for RATES", 300 * MS, 400 * MS)]
     assert sql(
         "select a.name as source, b.name as target, extract_arg(a.arg_set_id, 'args.line') as line "

@@ -66,7 +66,7 @@ class Trace:
         return added
 
     def arrow(self, source: Slice, target: Slice, name: str) -> None:
-        """From the last moment of `source`, or of `target` if that is earlier, to the last of `target`."""
+        """`target` has no slices inside it, and ends after `source` begins."""
         self._arrows.append((source, target, name))
 
     def write(self) -> str:
@@ -95,9 +95,9 @@ class Trace:
                         f'"ts":{each.start},"dur":{each.end - each.start}{details}}}'
                     )
         for number, (source, target, name) in enumerate(self._arrows, 1):
-            # Each end binds to the slice that is open at its time, and time cannot run backwards.
-            arrives = max(target.start, target.end - 1)
-            leaves = max(source.start, min(source.end - 1, arrives - 1))
+            # Perfetto ties each end to the slice that began last, even if that has ended. So an arrow
+            # leaves before the source's children begin.
+            leaves, arrives = source.start, max(target.start, target.end - 1)
             if leaves <= arrives:
                 common = f'"name":{quoted[name]},"cat":"arrow","id":{number}'
                 yield f'{{"ph":"s",{common},{source.place},"ts":{leaves}}}'
