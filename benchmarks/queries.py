@@ -28,7 +28,7 @@ from stackreel.daemon.query.recording import Recording
 from stackreel.daemon.query.selection import SECOND, Selection
 from stackreel.daemon.query.summarize import summarize_folder
 from stackreel.daemon.store.blocks import FRAME_SIZE, Clock, pack_block
-from stackreel.daemon.store.reading import read_payloads
+from stackreel.daemon.store.payloads import read_payloads
 
 HOST = ["idle"] * 8 + ["server"] * 3 + ["busy"]
 CHUNK, HOUR = 600 * SECOND, 3600 * SECOND

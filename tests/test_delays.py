@@ -20,7 +20,7 @@ from reels import (
 
 from stackreel.daemon.query import timeline
 from stackreel.daemon.query.states import is_idle
-from stackreel.sampler.records import Activity, State
+from stackreel.sampler.records import Activity, Frame, State
 
 THREAD = "threading.py@_bootstrap threading.py@Thread.run "
 JOB = THREAD + "concurrent/futures/thread.py@_worker concurrent/futures/thread.py@_WorkItem.run "
@@ -56,6 +56,10 @@ POOL = THREAD + "concurrent/futures/thread.py@_worker"
 )
 def test_idleness(stack, state, idle):
     assert is_idle(frames(stack), state) == idle
+
+
+def test_a_server_outside_site_packages_is_known_too():
+    assert is_idle([Frame("Arbiter.sleep", "/srv/vendor/gunicorn/arbiter.py", 5)], READING)
 
 
 @pytest.fixture

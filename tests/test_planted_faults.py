@@ -7,7 +7,7 @@ import time
 import pytest
 from daemons import running_daemon
 from planted_servers import Server, match
-from support import WORKLOADS, Targets, wait_until
+from support import WORKLOADS, Targets, require, wait_until
 
 LONG = 400  # milliseconds
 # A callback also parses and answers its request, and on a crowded machine that can take a while.
@@ -64,8 +64,7 @@ def test_pools_without_jobs_are_idle(servers):
 
 
 def test_uwsgi_without_requests_is_idle(daemon, targets):
-    if not (uwsgi := shutil.which("uwsgi_python3")):
-        pytest.skip("uWSGI is missing")
+    uwsgi = require(shutil.which("uwsgi_python3"), "uWSGI")
     options = "--master --processes 1 --threads 2 --http-socket {socket} --module planted:wsgi"
     server = Server("uwsgi", daemon, targets, [uwsgi, *options.split()])
     server.ask("blink_often", 3)
@@ -144,3 +143,15 @@ def test_a_long_collection_in_a_pool_worker_is_found(servers, daemon):
     answer = daemon.query("gc", {"threshold": truth["length"] // 3}, **selection)
     assert_found(truth, answer["longest"])
     assert (answer["triggers"][0]["function"], answer["triggers"][0]["line"]) == ("collect", truth["line"])
+
+
+def test_why_puts_a_deadlock_first(servers, daemon):
+    job = servers["batch"].process
+    print("deadlock 0", file=job.stdin, flush=True)
+    assert job.stdout.readline() == "done\n"
+    wait_until(lambda: daemon.query("hang", {"stuck": False}, pids=[job.pid])["deadlocks"])
+    lines = daemon.run("why", "--pid", job.pid).stdout.splitlines()
+    first = lines[lines.index("") + 1]
+    assert "DEADLOCK" in first
+    assert "cross  planted.py:" in first
+    assert lines[-1] == f"next: stackreel hang planted --pid {job.pid}"

@@ -16,7 +16,7 @@ from support import ROOT
 from stackreel.config.errors import StackreelError
 from stackreel.daemon.query.selection import SECOND
 from stackreel.daemon.query.table import QUERIES
-from stackreel.daemon.store import chunks, reading, stacks
+from stackreel.daemon.store import chunks, payloads, stacks
 from stackreel.daemon.store.blocks import Clock, pack_block, pack_header, pack_record, split_blocks
 
 OURS = ["top", "dump", "folded", "reel", "series", "stalls", "slow", "gc", "gil", "why"]
@@ -103,7 +103,7 @@ def test_another_kind_of_file_is_refused(scratch, content):
 
 
 def test_a_frame_that_expands_without_end_is_passed_over(scratch, monkeypatch):
-    monkeypatch.setattr(reading, "MAX_FRAME", 1 << 20)
+    monkeypatch.setattr(payloads, "MAX_FRAME", 1 << 20)
     first, second = frames_of(numbered(2))
     scratch.write_bytes(first + zstandard.compress(bytes(200 << 20)) + second)
     assert names(scratch) == ["second_0", "second_1"]
@@ -113,7 +113,7 @@ def test_a_huge_chunk_is_read_in_parts_with_the_same_result(scratch, monkeypatch
     scratch.write_bytes(Reel().process({f"t{n}": random_steps(n, 8) for n in range(3)}).data())
     whole = [ask(query, scratch, mode="wall") for query in ("folded", "slow")]
     monkeypatch.setattr(chunks, "PART_SIZE", 1000)
-    monkeypatch.setattr("stackreel.daemon.query.recording.PART_SIZE", 1000)
+    monkeypatch.setattr("stackreel.daemon.store.reader.PART_SIZE", 1000)
     assert [ask(query, scratch, mode="wall") for query in ("folded", "slow")] == whole
 
 
@@ -128,9 +128,9 @@ def test_past_the_limit_on_stacks_totals_stay(scratch, monkeypatch):
 
 
 def _records():
-    payloads = [span.payload for span in split_blocks(b"".join(blocks_of(_mixed())))]
+    packed = [span.payload for span in split_blocks(b"".join(blocks_of(_mixed())))]
     unpacker = msgpack.Unpacker()
-    unpacker.feed(b"".join(payloads))
+    unpacker.feed(b"".join(packed))
     return [record for record in unpacker if record[0] not in ("clock", "chunk")]
 
 

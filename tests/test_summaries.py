@@ -6,7 +6,7 @@ import shutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reels import OFFSET, START, Reel, ask, random_steps
+from reels import LOCKED, OFFSET, START, Reel, ask, random_steps
 
 from stackreel.daemon.query import totals
 from stackreel.daemon.query.selection import SECOND
@@ -107,3 +107,16 @@ def test_a_summary_that_merged_threads_is_not_used_to_select_one(tmp_path, monke
         summarize_folder(str(store))
     assert ask("top", store, since=START)["total"] == expected[0]["total"]
     assert ask("top", store, since=START, thread="pool-1") == expected[1]
+
+
+def test_a_summary_remembers_that_a_wait_was_for_a_queue_written_in_c(tmp_path):
+    reel = Reel().process({"worker": [(100, "consume", LOCKED)]})
+    ((thread, (step,), *_),) = reel.seconds[0]
+    reel.record(
+        "wait_sites", reel.writer.process[thread.process], [(reel.writer.stack[step.stack], "Queue", "")]
+    )
+    chunk = reel.save(tmp_path, f"{START}-{START + SECOND}.reel")
+    summarize_folder(str(tmp_path))
+    assert ask("top", chunk, mode="wall")["idle"] == SECOND
+    chunk.write_bytes(b"")
+    assert ask("top", tmp_path, mode="wall", since=START)["idle"] == SECOND

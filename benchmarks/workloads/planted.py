@@ -135,13 +135,21 @@ def tick(stop):
         pass
 
 
+def cross(first, second, both_held):
+    with first:
+        both_held.wait()
+        with second:
+            pass
+
+
 def batch():
     # Forks come before threads.
     multiprocessing.set_start_method("fork")
     multiprocessing.Process(target=consume, args=[multiprocessing.Queue()], daemon=True).start()
     pool = multiprocessing.Pool(1)
     processes, threads = concurrent.futures.ProcessPoolExecutor(1), concurrent.futures.ThreadPoolExecutor(2)
-    threading.Thread(target=consume, args=[queue.Queue()], daemon=True).start()
+    for jobs in (queue.Queue(), queue.SimpleQueue()):
+        threading.Thread(target=consume, args=[jobs], daemon=True).start()
     threads.submit(int).result()
     print(pool.apply(os.getpid), processes.submit(os.getpid).result(), flush=True)
     for line in sys.stdin:
@@ -153,6 +161,10 @@ def batch():
             hog(int(milliseconds) / 1000)
             time.sleep(0.1)
             stop.set()
+        elif name == "deadlock":
+            locks, both_held = [threading.Lock(), threading.Lock()], threading.Barrier(2)
+            for order in (locks, locks[::-1]):
+                threading.Thread(target=cross, args=[*order, both_held], daemon=True).start()
         else:
             pool.apply(FAULTS[name], [int(milliseconds) / 1000])
         print("done", flush=True)

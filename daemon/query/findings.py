@@ -35,6 +35,7 @@ class Finding:
     pid: int = 0
     before: str = ""  # words that go around the place
     after: str = ""
+    lock: str = ""
     tids: set[int] = field(default_factory=set)  # the threads whose slow calls this explains
     # Time of all the threads that it delayed, for each function whose steady cost it thereby explains.
     delayed: Counter[tuple[str, str]] = field(default_factory=Counter)
@@ -88,6 +89,7 @@ def find_contention(recording: Recording) -> Iterator[Finding]:
         place = holder and (holder["doing"] or holder["took"])
         finding = _timed("lock", "locks", episode, place or episode["waits"][0])
         finding.weight *= episode["waiters"] ** 0.5
+        finding.lock = episode["lock"]
         for wait in episode["waits"]:
             finding.delayed[wait["function"], wait["file"]] += wait["end"] - wait["start"]
         finding.tids = {each["tid"] for each in (*episode["waits"], holder) if each}
@@ -143,13 +145,14 @@ def find_collections(recording: Recording, span: int) -> Iterator[Finding]:
         yield Finding("gc", "gc", weight, place, answer["gc"], before=f"{share:.0%} of CPU, most set off by")
 
 
-def find_slow_calls(recording: Recording) -> Iterator[Finding]:
+def find_slow_calls(recording: Recording, span: int) -> Iterator[Finding]:
     answer = slow.slow(recording, limit=_LOOKED_AT)
     for call in answer["longest"] + answer["unsure"]["longest"]:
         if call["cause"] in ("gil", "runnable"):
             continue  # the call is not to blame, and what is has a finding of its own
         finding = _timed(call["cause"], "slow", call, call)
-        finding.routine = call["cause"] in ("sleep", "lock") and not call["in_request"]
+        listens = call["cause"] == "io" and call["at_least"] and call["length"] >= 0.9 * span
+        finding.routine = (listens or call["cause"] in ("sleep", "lock")) and not call["in_request"]
         finding.after = _doing("io", call["call"]) if call["cause"] == "io" else ""
         if not call["single"]:
             finding.weight *= 0.7

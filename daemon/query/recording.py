@@ -5,34 +5,32 @@ query's memory is what it keeps.
 """
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from stackreel.config.errors import StackreelError
 from stackreel.daemon.query.batches import Batch
 from stackreel.daemon.query.coverage import DAMAGE, NOT_SAMPLED, SHORTEST_GAP, Coverage
+from stackreel.daemon.query.places import is_own
 from stackreel.daemon.query.selection import Selection
-from stackreel.daemon.query.states import WAITS, is_idle
+from stackreel.daemon.query.states import QUEUE_GET, WAITS, is_idle
 from stackreel.daemon.store import sources
 from stackreel.daemon.store.chunks import (
     MALFORMED,
-    PART_SIZE,
     Chunk,
     Entry,
     Memo,
     Process,
     Thread,
     decode,
-    read_chunks,
 )
-from stackreel.daemon.store.reading import read_payloads
+from stackreel.daemon.store.reader import Progress, Reader
 from stackreel.daemon.store.sources import Source
 from stackreel.daemon.store.stacks import Stacks
-from stackreel.daemon.store.summaries import SUMMARY_VERSION, StoredTotals, SummaryKind
+from stackreel.daemon.store.summaries import StoredTotals, SummaryKind
 from stackreel.sampler.records import Activity, Exit, Gap, Kind, State
+from stackreel.sampler.wait_records import WaitKind, WaitSites
 
 T = TypeVar("T")
-Progress = Callable[[int, int], None]  # bytes read in this pass, and in all
 
 
 class Record(NamedTuple, Generic[T]):
@@ -57,14 +55,16 @@ class Recording:
         self.selection = selection
         self.stacks = Stacks()
         self.use_summaries = True
-        self._progress = progress or (lambda done, total: None)
+        self.reader = Reader(self.stacks, progress)
         self._coverage: Coverage | None = None
-        # Chunks that later passes need not read again, up to PART_SIZE in all.
-        self._kept: dict[str, list[Chunk]] = {}
         self._decoded: dict[Entry, Batch] = {}
         self._room = 0  # for more of those, in bytes of their records
+        # Stacks that wait in a queue that is written in C, and so show no frame of it.
+        self.queue_waits: set[int] = set()
         self._idle: Memo[tuple[int, State], bool] = Memo(
-            lambda key: is_idle(self.stacks.frames(key[0]), key[1])
+            lambda key: is_idle(
+                self.stacks.frames(key[0]) + [QUEUE_GET] * (key[0] in self.queue_waits), key[1]
+            )
         )
 
     def within(self, **changes: Any) -> "Recording":
@@ -122,11 +122,19 @@ class Recording:
         """Each chunk with its batches, which must be used up. A summary is a chunk without any."""
         coverage = Coverage()
         for chunk in self.chunks(summaries):
+            self._note_queues(chunk)
             yield chunk, self._batches_in(chunk, coverage)
             self._note_absences(chunk, coverage)
         for process in coverage.exits & coverage.processes.keys():
             coverage.processes[process].exited = True
         self._coverage = coverage
+
+    def _note_queues(self, chunk: Chunk) -> None:
+        for record in self.records_in(chunk, WaitKind.WAIT_SITES, WaitSites):
+            stacks = {chunk.stack[number] for number, kind, _ in record.fields.sites if kind == "Queue"}
+            if new := {stack for stack in stacks - self.queue_waits if is_own(self.stacks.leaf(stack))}:
+                self.queue_waits |= new
+                self._idle.clear()
 
     def _batches_in(self, chunk: Chunk, coverage: Coverage) -> Iterator[Batch]:
         since, until = self.selection.span
@@ -205,85 +213,15 @@ class Recording:
         )
 
     def chunks(self, summaries: bool) -> Iterator[Chunk]:
-        planned = list(self.plan(summaries))
-        sizes = [source.size for source in planned]
-        done, total = 0, sum(sizes)
-        for source, size in zip(planned, sizes, strict=True):
-            yield from self._read(source, lambda read: self._progress(min(total, done + read), total))  # noqa: B023
-            done += size
+        return self.reader.read(self.plan(summaries), self.selection)
 
-    def plan(self, summaries: bool) -> Iterable[Source]:
+    def plan(self, summaries: bool) -> list[Source]:
+        planned: list[Source] = []
         for path in self.paths:
             if isinstance(path, Source):
-                yield path
+                planned.append(path)
             elif sources.is_folder(path):
-                yield from sources.plan_folder(path, *self.selection.span, summaries and self.use_summaries)
+                planned += sources.plan_folder(path, *self.selection.span, summaries and self.use_summaries)
             else:
-                yield Source(path)
-
-    def _read(self, source: Source, report: Callable[[int], None]) -> Iterator[Chunk]:
-        if source.is_summary:
-            report(0)
-            if summary := self.read_summary(source):
-                yield summary
-                return
-            chunks = list(source.chunks)
-            for narrower in sources.plan(chunks, *self.selection.span, widest=len(chunks) - 1):
-                yield from self._read(narrower, lambda read: report(0))
-        elif source.path in self._kept:
-            yield from self._kept[source.path]
-        else:
-            room = PART_SIZE // 2 - sum(chunk.size for kept in self._kept.values() for chunk in kept)
-            found: list[Chunk] = []
-            for chunk in self._read_file(source, report):
-                room -= chunk.size
-                found = [*found, chunk] if room > 0 else []
-                yield chunk
-            if room > 0:
-                self._kept[source.path] = found
-
-    def read_summary(self, source: Source) -> Chunk | None:
-        """None if it is gone, damaged, of another version, or too coarse for the selection."""
-        found = list(self._read_file(source, lambda read: None))
-        if len(found) != 1:
-            return None
-        summary = found[0]
-        whole = not summary.damage and any(entry.kind == SummaryKind.END for entry in summary.entries[-1:])
-        has_threads = not self.selection.thread or summary.header.get("all_threads", False)
-        return summary if whole and has_threads and summary.header.get("summary") == SUMMARY_VERSION else None
-
-    def _read_file(self, source: Source, report: Callable[[int], None]) -> Iterator[Chunk]:
-        def payloads() -> Iterator[bytes | None]:
-            with source.open() as file:
-                damaged = False
-                for payload, read in read_payloads(file):
-                    report(read)
-                    if damaged and payload:
-                        yield None
-                    if not (damaged := payload is None):
-                        yield payload
-                # The last block of an open chunk may be on its way.
-                if damaged and not source.is_growing:
-                    yield None
-
-        any_found = False
-        try:
-            for chunk in read_chunks(
-                payloads(), self.stacks, source.path if not source.chunks else "a chunk"
-            ):
-                any_found = True
-                if "summary" in chunk.header and not source.is_summary:
-                    raise StackreelError(f"{source.path} is a summary; name the .reel file beside it")
-                yield chunk
-        except FileNotFoundError:
-            return  # retention took it
-        if any_found or source.is_summary or source.is_growing:
-            return
-        if not source.chunks:
-            raise StackreelError(
-                f"{source.path} is not a Stackreel recording, or is damaged throughout; "
-                "`stackreel record` and `stackreel export --format reel` make one"
-            )
-        lost = Chunk(self.stacks, 0)
-        lost.damage.append((source.chunks[0].start, source.chunks[0].end or 0))
-        yield lost
+                planned.append(Source(path))
+        return planned

@@ -94,7 +94,7 @@ def _all_marks(recording: Recording) -> Iterator[Mark]:
         if not source.is_summary:
             unsummarized.append(source)
             continue
-        chunk = recording.read_summary(source)
+        chunk = recording.reader.read_summary(source, recording.selection)
         if chunk is None:
             unsummarized += [Source(each.path, (each,)) for each in source.chunks]
             continue

@@ -1,5 +1,6 @@
 """Tells a thread that waits for work from one whose work waits. Only the stack shows the difference."""
 
+import functools
 from collections.abc import Sequence
 
 from stackreel.daemon.query.places import is_own, library_path
@@ -23,6 +24,7 @@ _WAITING_FILES = frozenset(
 )
 _JOINS = _places({"threading.py": "join", "multiprocessing/process.py": "join"})
 _WAITING = _JOINS | _places({"threading.py": "wait acquire __enter__ _wait_for_tstate_lock"})
+QUEUE_GET = Frame("[SimpleQueue.get]")
 _GETS = _places({"queue.py": "get", "multiprocessing/queues.py": "get", "": "get]"})
 
 EVENT_LOOPS = _places(
@@ -82,12 +84,21 @@ _AT_WORK = _places(
         "celery/app/trace.py": "trace_task",
     }
 )
+_PACKAGED_FILES = sorted({file for file, _ in EVENT_LOOPS | _WAITING_FOR_WORK | _AT_WORK if "/" in file})
 _ANYIO_WORKER = ("anyio/_backends/_asyncio.py", "run")
 _CALLS_FOR_WORK = frozenset({"accept", "accept4", "pause", "rt_sigsuspend", "rt_sigtimedwait"})
 
 
 def place_of(frame: Frame) -> Place:
-    return library_path(frame.file), frame.name.rpartition(".")[2]
+    return _known_path(frame.file), frame.name.rpartition(".")[2]
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _known_path(file: str) -> str:
+    """Also knows a server or pool that was installed outside site-packages, as `pip --target` does."""
+    if path := library_path(file):
+        return path
+    return next((known for known in _PACKAGED_FILES if file.endswith(f"/{known}")), "")
 
 
 def is_at_work(frames: Sequence[Frame]) -> bool:

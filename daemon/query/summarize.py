@@ -21,6 +21,7 @@ from stackreel.daemon.store.rewriting import ChunkWriter
 from stackreel.daemon.store.sources import plan, summary_path
 from stackreel.daemon.store.summaries import SERIES_STEP, SUMMARY_VERSION, SummaryKind
 from stackreel.sampler.records import Kind
+from stackreel.sampler.wait_records import WaitKind
 
 PERIODS = [hours * 3600 * SECOND for hours in (1, 6, 24)]
 # A chunk begins a moment before the round time at which the previous one ended.
@@ -60,6 +61,11 @@ def summarize(recording: Recording) -> bytes:
     writer = ChunkWriter(recording.stacks, header, 0)
     for process, presence in coverage.processes.items():
         key = writer.process[process]
+        waited_in = {
+            stack for own in detailed.processes[process].threads.values() for stack, _ in own.weights
+        }
+        if queues := sorted(recording.queue_waits & waited_in):
+            writer.add(WaitKind.WAIT_SITES, key, [(writer.stack[stack], "Queue", "") for stack in queues])
         writer.add(SummaryKind.PRESENCE, key, presence.first, presence.last, presence.sampled, presence.ticks)
     for process in coverage.exits:
         writer.add(Kind.EXIT, writer.process[process], 0)

@@ -9,8 +9,9 @@ import msgspec
 
 from stackreel.config.errors import StackreelError
 from stackreel.daemon.query.emptiness import explain_emptiness
-from stackreel.daemon.query.recording import Progress, Recording
+from stackreel.daemon.query.recording import Recording
 from stackreel.daemon.query.selection import Selection
+from stackreel.daemon.store.reader import Progress
 from stackreel.daemon.store.sources import is_folder
 
 # "module:function" below stackreel.daemon. The function takes a Recording, then its options as annotated

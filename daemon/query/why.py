@@ -33,7 +33,7 @@ def why(recording: Recording, limit: Limit = 10) -> dict[str, Any]:
         *(findings.find_gil_waits(recording, span) if Activity.GIL in seen else ()),
         *findings.find_stalls(recording),
         *(findings.find_collections(recording, span) if Activity.GC in seen else ()),
-        *findings.find_slow_calls(recording),
+        *findings.find_slow_calls(recording, span),
         *(each for each in hangs if each.kind != "deadlock"),
         *findings.find_task_growth(recording),
         *findings.find_steady_costs(recording, rows, span),
@@ -80,7 +80,14 @@ def _rank(found: list[Finding], at: int | None) -> list[Finding]:
             finding.weight /= 1 + max(0, finding.start - at, at - finding.start - finding.length) / _NEAR
     groups: dict[tuple[Any, ...], Finding] = {}
     for finding in sorted(found, key=lambda finding: -finding.weight):
-        key = finding.kind, finding.query, finding.service, _function(finding), finding.start is None
+        key = (
+            finding.kind,
+            finding.query,
+            finding.service,
+            finding.lock,
+            _function(finding),
+            finding.start is None,
+        )
         if groups.setdefault(key, finding) is not finding:
             groups[key].count += finding.start is not None
     ranked = sorted(groups.values(), key=lambda finding: -finding.weight * finding.count**0.25)

@@ -78,7 +78,7 @@ class Select(NamedTuple):
         texts = {"--since": self.since, "--until": self.until, "--at": self.at}
         now = time.time_ns() // 1000
         if self.file and any(texts.values()) and os.path.isfile(self.file):
-            from stackreel.daemon.store.reading import last_written
+            from stackreel.daemon.store.payloads import last_written
 
             now = last_written(self.file) or now
         for option, text in texts.items():
