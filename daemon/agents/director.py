@@ -24,6 +24,7 @@ from stackreel.daemon.store.writing import Store
 from stackreel.daemon.traces import Trace, TraceRequest, Traces
 
 DEFAULT_THRESHOLD = 0.01  # seconds
+MAX_DURATION = 86_400  # in a longer trace, an entry's time would be coarser than a microsecond
 SHARE_OF_STORE = 8  # a trace may write this fraction of storage.max_size
 _MAX_QUEUED = 2 << 20  # bytes in memory, shared equally among sessions
 _HURRY_FROM = 128 << 10
@@ -75,6 +76,8 @@ class Agents:
             raise StackreelError("a threshold is for long calls only; add --calls long")
         if (request.modules or request.functions or request.exclude) and not request.calls:
             raise StackreelError("filters choose among calls; add --calls all, ring or long")
+        if request.calls and request.duration > MAX_DURATION:
+            raise StackreelError("a trace of calls may last one day at most; shorten it")
         if not (request.calls or request.locks):
             return self._traces.start(caller, request)
         await self._require_agents(caller, Selection.from_wire(request.selection))

@@ -18,6 +18,8 @@ from stackreel.sampler.linux.process import Process
 
 MAX_AGENTS = 4096  # or a quarter of the limit on open files; a user other than root gets half
 _IN_A_ROW = 8  # messages from one agent, before the loop does something else
+_FLOOD = 32 << 10  # bytes at once
+_FLOOD_REST = 0.002  # seconds
 _ENDED_THREAD = 1 << 22  # added to the id of a thread that ended before its id on the host was found
 
 
@@ -87,6 +89,18 @@ class Peer:
             self._peers.forget(self, problem)
 
     def _read(self) -> None:
+        received = self._read_some()
+        # The kernel tends to run a reader on the CPU of the thread that woke it, at the program's expense.
+        # In a flood, a timer wakes the daemon instead.
+        if received >= _FLOOD:
+            self._rest("flood", _FLOOD_REST)
+
+    def _rest(self, reason: str, seconds: float) -> None:
+        self.pause(reason, True)
+        asyncio.get_running_loop().call_later(seconds, self.pause, reason, False)
+
+    def _read_some(self) -> int:
+        received = 0
         for _ in range(_IN_A_ROW):
             try:
                 packed = self._socket.recv(wire.MAX_MESSAGE + 1)
@@ -95,19 +109,20 @@ class Peer:
                 if packed != self._last:
                     self._handle(wire.Message(packed))
             except BlockingIOError:
-                return
+                break
             except OSError:
                 self.close("its agent went away without a last report, so the end may be missing")
-                return
+                break
             except ValueError as error:
                 self.close(f"its agent was cut off because {error}")
-                return
+                break
             self._last = packed
+            received += len(packed)
             if delay := self._peers.allowances[self.uid].reserve():
-                self.pause("rate", True)
-                asyncio.get_running_loop().call_later(delay + 0.005, self.pause, "rate", False)
+                self._rest("rate", delay + 0.005)
             if self._pauses:
-                return
+                break
+        return received
 
     def _handle(self, message: wire.Message) -> None:
         if not self.version and message.kind == wire.HELLO and message.first:
@@ -126,8 +141,8 @@ class Peers:
         self.path = ""
         self.problem = ""
         self.on_message = on_message
-        # Messages and connections, for each user. A flood of calls is about 1,000 messages a second.
-        self.allowances = defaultdict[int, Allowance](lambda: Allowance(burst=4000, per_second=4000))
+        # Messages and connections, for each user. A flood of calls is about 500 messages a second.
+        self.allowances = defaultdict[int, Allowance](lambda: Allowance(burst=4000, per_second=2000))
         self._on_closed = on_closed
         self._counts: Counter[int] = Counter()
         self._most = min(MAX_AGENTS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)

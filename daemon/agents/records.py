@@ -51,7 +51,7 @@ class Muted(NamedTuple):
 
 
 class ExactBatch(NamedTuple):
-    """One thread's doubles, as the agent sent them. Whoever reads them must check them."""
+    """One thread's doubles, as the agent sent them, in a zstd frame. Whoever reads them must check them."""
 
     process: int
     session: int
@@ -61,10 +61,10 @@ class ExactBatch(NamedTuple):
 
 
 def squeeze(doubles: bytes) -> bytes:
-    """All first bytes, then all second bytes and so on, which zstd shrinks far better than the doubles."""
+    """Done as they arrive: it takes a third of the room, and closing a chunk then has little left to try."""
     import zstandard
 
-    return zstandard.compress(b"".join([doubles[plane::8] for plane in range(8)]), 1)
+    return zstandard.compress(doubles, 1)
 
 
 def unsqueeze(data: bytes) -> list[float]:
@@ -72,14 +72,9 @@ def unsqueeze(data: bytes) -> list[float]:
     import zstandard
 
     try:
-        if not 0 <= zstandard.frame_content_size(data) <= wire.MAX_MESSAGE:
-            raise ValueError("a batch is too large")
-        planes = zstandard.decompress(data)
+        size = zstandard.frame_content_size(data)
+        if not 0 <= size <= wire.MAX_MESSAGE or size % 8:
+            raise ValueError("a batch has an impossible size")
+        return wire.unpack_values(zstandard.decompress(data))
     except zstandard.ZstdError as error:
         raise ValueError(error) from None
-    doubles, count = bytearray(len(planes)), len(planes) // 8
-    if len(planes) % 8:
-        raise ValueError("a batch is cut short")
-    for plane in range(8):
-        doubles[plane::8] = planes[plane * count : (plane + 1) * count]
-    return wire.unpack_values(bytes(doubles))

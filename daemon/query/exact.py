@@ -3,7 +3,8 @@
 What an agent sent is checked here. A batch that fails is left out and counted in its session.
 """
 
-from collections.abc import Callable, Collection, Iterator
+import math
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -32,6 +33,7 @@ class Session:
     labels: dict[float, str] = field(default_factory=dict)
     muted: set[float] = field(default_factory=set)
     damaged: int = 0  # batches
+    has_thread: bool = False  # one that fits the selection
     overlapped: list[str] = field(default_factory=list)  # traces left out in favour of this one
 
     @property
@@ -100,6 +102,16 @@ def find_sessions(recording: Recording, modes: Collection[str]) -> list[Session]
     return sorted((each for some in chosen.values() for each in some), key=lambda each: each.span)
 
 
+def conclude(recording: Recording, sessions: list[Session]) -> list[dict[str, Any]]:
+    """Describes the sessions once they are read. A trace or a thread too brief to be sampled is no error."""
+    for session in sessions:
+        coverage = recording.coverage()
+        coverage.has_thread |= session.has_thread
+        if all(process.pid != session.process.pid for process in coverage.processes):
+            coverage.add(session.process, *session.span, sampled=0, ticks=0)
+    return [session.describe() for session in sessions]
+
+
 def _is_plausible(state: SessionState) -> bool:
     return 0 <= state.start <= state.until < END_OF_TIME // 4 and abs(state.shift) < END_OF_TIME // 4
 
@@ -135,7 +147,9 @@ def _read_batches(
         for record in narrowed.records_in(chunk, ExactKind.BATCH, ExactBatch):
             if session := by_key.get((record.process.pid, record.fields.session)):
                 thread = record.thread(record.fields.tid)
-                if all_threads or recording.selection.has_thread(thread.tid, thread.name):
+                selected = recording.selection.has_thread(thread.tid, thread.name)
+                session.has_thread |= selected
+                if selected or all_threads:
                     yield session, record, session.seconds(written + SECOND)
 
 
@@ -148,30 +162,27 @@ def read_calls(
     for session, record, latest in _read_batches(recording, sessions, all_threads=False):
         _, _, tid, sequence, data = record.fields
         thread = record.thread(tid)
-        cut = _clipper(recording, session) if clip else None
+        low, high = map(session.seconds, recording.selection.span) if clip else (0.0, math.inf)
         if session.state.mode == wire.LONG:
-            calls = []
+            calls: list[Call] = []
             for method, flags, start, end in _rows(session, data, wire.CALL_FIELDS, 2, latest):
-                call = (method, int(flags), *(cut([start, end]) if cut else (start, end)), 0.0)
+                call = method, int(flags), min(max(start, low), high), min(max(end, low), high), 0.0
                 ongoing.pop((session, tid, method, start), None)
                 if int(flags) & wire.UNFINISHED:
-                    ongoing[session, tid, method, start] = thread, call  # type: ignore[assignment]
+                    ongoing[session, tid, method, start] = thread, call
                 else:
                     calls.append(call)
-            yield session, thread, calls  # type: ignore[misc]
+            yield session, thread, calls
             continue
         # Number 0 is a stack that the agent's thread noted for a thread that had had no event.
         if sequence == 0 and (session, tid) in stacks:
             continue
-        _, replay, previous = stacks.pop((session, tid), (thread, Replay(), sequence - 1))
+        _, replay, previous = stacks.pop((session, tid), (thread, Replay((), low, high), sequence - 1))
         if sequence != previous + 1:
             yield session, thread, replay.close(replay.time)
-            replay = Replay()
+            replay = Replay((), low, high)
         try:
-            events = unsqueeze(data)
-            ended = replay.feed(cut(events) if cut else events)
-            if not replay.time <= latest:
-                raise ValueError("a time is in the future")
+            ended = replay.feed(unsqueeze(data), latest)
         except ValueError:
             session.damaged += 1
             continue
@@ -185,20 +196,6 @@ def read_calls(
         yield session, thread, replay.close(max(replay.time, known))
     for (session, *_), (thread, last) in ongoing.items():
         yield session, thread, [last]
-
-
-def _clipper(recording: Recording, session: Session) -> Callable[[list[float]], list[float]]:
-    low, high = map(session.seconds, recording.selection.span)
-
-    def clip(values: list[float]) -> list[float]:
-        first = next((value for value in values if value > 0), low)
-        if not values or (low <= first and values[-1] <= high):
-            return values
-        return [
-            value if value <= 0 or low <= value <= high else low if value < low else high for value in values
-        ]
-
-    return clip
 
 
 def read_lock_rows(

@@ -7,7 +7,7 @@ from typing import Any
 
 from stackreel.daemon.agents import wire
 from stackreel.daemon.query.contention import describe_thread
-from stackreel.daemon.query.exact import LockRow, Session, find_sessions, read_lock_rows
+from stackreel.daemon.query.exact import LockRow, Session, conclude, find_sessions, read_lock_rows
 from stackreel.daemon.query.places import describe, short_path
 from stackreel.daemon.query.recording import Recording
 from stackreel.daemon.store.chunks import Thread
@@ -20,12 +20,16 @@ class _Wait:
     def __init__(self, session: Session, thread: Thread, row: LockRow) -> None:
         self.session, self.thread, self.row = session, thread, row
         self.shares: Counter[tuple[Thread, float | None]] = Counter()  # of holders, by where they took it
+        self.previous: tuple[int, tuple[Thread, float | None]] | None = None  # the last hold before it
 
     def holder(self) -> Answer | None:
         """Whoever had the lock for most of the wait."""
-        if not self.shares:
+        if self.shares:
+            thread, place = max(self.shares, key=self.shares.__getitem__)
+        elif self.previous and self.previous[1][0].tid == self.row.other:
+            thread, place = self.previous[1]  # a release is noted a moment before it happens
+        else:
             return None
-        thread, place = max(self.shares, key=self.shares.__getitem__)
         took = None if place is None else describe([self.session.frame(place)])
         return describe_thread(thread) | {
             "took": took,
@@ -88,7 +92,7 @@ def add_exact_locks(recording: Recording, answer: Answer, threshold: int, limit:
                 episode["holder"] = episode["holder"] or seen["holder"]
     locks, lines = _tables(sums)
     exact = {
-        "sessions": [session.describe() for session in sessions],
+        "sessions": conclude(recording, sessions),
         "locks": locks[:limit],
         "lines": lines[:limit],
         "more": max(0, len(lines) - limit),
@@ -105,11 +109,12 @@ def _find_holders(recording: Recording, sessions: list[Session], waits: list[_Wa
         for row in rows:
             if row.kind == wire.HOLD and not row.flags & wire.NESTED:
                 for wait in by_lock.get((session, row.lock), ()):
-                    if row.start <= wait.row.end and wait.row.start < row.end:
-                        shared = min(row.end, wait.row.end) - max(row.start, wait.row.start)
-                        # The waiter's own hold begins as its wait ends.
-                        if shared or thread.tid != wait.thread.tid:
-                            wait.shares[thread, None if row.flags & wire.UNSTARTED else row.place] += shared
+                    holder = thread, None if row.flags & wire.UNSTARTED else row.place
+                    # The waiter's own hold begins as its wait ends, and so shares nothing with it.
+                    if (shared := min(row.end, wait.row.end) - max(row.start, wait.row.start)) > 0:
+                        wait.shares[holder] += shared
+                    elif row.start < wait.row.end and (not wait.previous or row.end > wait.previous[0]):
+                        wait.previous = row.end, holder
 
 
 def _describe_wait(wait: _Wait) -> Answer:

@@ -8,7 +8,7 @@ from typing import Any
 
 from stackreel.config.errors import StackreelError
 from stackreel.daemon.agents import wire
-from stackreel.daemon.query.exact import CALL_MODES, Session, find_sessions, read_calls
+from stackreel.daemon.query.exact import CALL_MODES, Session, conclude, find_sessions, read_calls
 from stackreel.daemon.query.places import describe, is_own
 from stackreel.daemon.query.recording import Recording
 from stackreel.daemon.query.selection import SECOND
@@ -61,6 +61,7 @@ class ExactSlow:
 
     def __init__(self, recording: Recording, threshold: int, found: Callable[[Found], None]) -> None:
         self.sessions = find_sessions(recording, CALL_MODES)
+        self._recording = recording
         self._threshold = threshold
         self._found = found
         self._threads: dict[tuple[int, int], Thread] = {}
@@ -97,7 +98,7 @@ class ExactSlow:
         for key, calls in self._reported.items():
             for call in calls:
                 self._found(_report(self._threads[key], call))
-        return [session.describe() for session in self.sessions]
+        return conclude(self._recording, self.sessions)
 
     def _is_muted(self, found: Found) -> bool:
         return any(

@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 from stackreel.daemon.agents import wire
-from stackreel.daemon.query.exact import CALL_MODES, Session, find_sessions, read_calls
+from stackreel.daemon.query.exact import CALL_MODES, Session, conclude, find_sessions, read_calls
 from stackreel.daemon.query.places import is_own
 from stackreel.daemon.query.recording import Recording
 from stackreel.daemon.query.selection import SECOND
@@ -63,7 +63,7 @@ def count_calls(recording: Recording, wanted: bool | None, sort: str, limit: int
         others = others[: limit - min(len(mine), (limit + 1) // 2) if limit else None]
         shown = mine[: limit - len(others) if limit else None] + others
     return {
-        "sessions": [session.describe() for session in sessions],
+        "sessions": conclude(recording, sessions),
         "calls": sum(row["calls"] for row in rows),
         "rows": shown,
         "more": len(rows) - len(shown),

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     from .link import Link
 
-CAPACITY = 6144  # values; 48 kB once packed
+CAPACITY = 8000  # values; 64 kB once packed
 PATIENCE = 1.0  # seconds that a full buffer waits for another thread to finish emptying its own
 AGENT_ROOT = "_run_agent_thread"  # the function at the root of the agent's thread
 

@@ -7,11 +7,12 @@ from time import monotonic
 
 from . import wire
 from .buffers import CAPACITY, Buffer, Buffers, kernel_ids, thread_name
+from .callbacks import copy_functions
 from .filters import Filter
 from .keepers import AllCalls, LongCalls, RingCalls
-from .replay import CHECKPOINT, ENTRY, EXIT, FRAME, count_entries
+from .replay import CHECKPOINT, NAME_UNIT, count_entries
 from .session import MethodTable
-from .tool import DISABLE, Event, Tool
+from .tool import Event, Tool
 from .unpatched import get_ident
 
 TYPE_CHECKING = False
@@ -33,6 +34,15 @@ def _opcode_of_a_parked_frame() -> int:
 
 
 PARKED = _opcode_of_a_parked_frame()
+_EXITS = Event.PY_RETURN | Event.PY_YIELD
+
+
+def _any_method(code: CodeType) -> float:
+    return -1.0
+
+
+def _no_buffer(entering: bool) -> Buffer:
+    return Buffer(0, "")
 
 
 class CallTracer:
@@ -40,9 +50,8 @@ class CallTracer:
         self._session = session
         self._table = MethodTable()
         self._filter = Filter(session.filters)
-        self._muted: set[float] = set()
-        # A name's hash is cached and an id would have to be allocated, so this is 20 ns faster than the
-        # tool's notes. It holds one code object of each name, with its entry event.
+        self._muted: set[float] = set()  # marks
+        self._scale = -NAME_UNIT / session.span
         self._by_name: dict[str, tuple[CodeType, float]] = {}
         self._buffers = Buffers(self._keep, self._lose)
         self._buffers.link = session.link
@@ -53,15 +62,33 @@ class CallTracer:
             if session.mode == wire.LONG
             else {wire.ALL: AllCalls, wire.RING: RingCalls}[session.mode](session, self._table)
         )
-        self._tool = Tool(self._callbacks(selective=bool(session.filters) or session.mode == wire.LONG))
+        self._hot_code = hot_code = copy_functions(
+            origin=session.origin,
+            scale=self._scale,
+            by_name=self._by_name,
+            find=self._find,
+            own_buffer=self._own_buffer,
+            overflow=self._buffers.overflow,
+            hot=Buffer(0, ""),
+            has_gil=self._has_gil,
+        )
+        leave = hot_code["leave_by_name" if session.mode == wire.LONG else "leave"]
+        self._tool = Tool(
+            dict.fromkeys((Event.PY_START, Event.PY_RESUME), hot_code["enter"])
+            | dict.fromkeys((Event.PY_RETURN, Event.PY_YIELD), leave)
+            | {Event.PY_THROW: hot_code["throw"], Event.PY_UNWIND: hot_code["unwind"]}
+        )
+        # With a filter only the chosen code reports its exits, which then need no look-up.
+        self._local_events = _EXITS if session.filters and session.mode != wire.LONG else 0
+        self._tool.events &= ~self._local_events
         self._tool.switch_on()
         session.started = monotonic()
-        self._visited_idle_threads = False
+        self._idle_stacks = self._read_stacks() if self._has_gil else {}
 
     def flush(self, session: Session, now: float, urgent: bool, dump: bool) -> bool:
-        if not self._visited_idle_threads:
-            self._visited_idle_threads = True
-            self._checkpoint_idle_threads()
+        idle, self._idle_stacks = self._idle_stacks, {}
+        for tid in idle and idle.keys() - {buffer.tid for buffer in self._buffers.all.copy()}:
+            self._keeper.keep(idle[tid], [self._session.origin, self._session.span, *idle[tid].events])
         for buffer in self._buffers.sweep():
             self._keeper.retire(buffer)
         return self._keeper.report(now, urgent, dump)
@@ -75,106 +102,30 @@ class CallTracer:
         self._buffers.close()
         self._by_name.clear()
         del self._keeper
-
-    def _callbacks(self, selective: bool) -> dict[int, Callable[..., object] | None]:
-        """These run for every call, so they are dense, and repeat themselves to save a call of their own."""
-        by_name, clock, overflow = self._by_name, monotonic, self._buffers.overflow
-        find, own_buffer, has_gil = self._find, self._own_buffer, self._has_gil
-        # The buffer of the thread that had the last event. Asking whether it is ours takes half the
-        # time of a thread-local. Without a GIL, threads would only fight over it.
-        hot = Buffer(0, "")
-
-        def claim(entering: bool) -> Buffer:
-            nonlocal hot
-            buffer = own_buffer(entering)
-            if has_gil:
-                hot = buffer
-            return buffer
-
-        def enter(code: CodeType, offset: int) -> object:
-            try:
-                known, mark = by_name[code.co_qualname]
-            except KeyError:
-                known = None
-            if known is not code and not (mark := find(code)):
-                return DISABLE
-            buffer = hot
-            if not buffer.mine():
-                buffer = claim(True)
-            now = clock()
-            events = buffer.events
-            events.append(mark)
-            events.append(now)
-            return None
-
-        def leave_any(code: CodeType, offset: int, value: object) -> None:
-            buffer = hot
-            if not buffer.mine():
-                buffer = claim(False)
-            events = buffer.events
-            events.append(clock())
-            if len(events) > CAPACITY:
-                overflow(buffer)
-
-        def leave_wanted(code: CodeType, offset: int, value: object) -> object:
-            try:
-                known, mark = by_name[code.co_qualname]
-            except KeyError:
-                known = None
-            if known is not code and not (mark := find(code)):
-                return DISABLE
-            buffer = hot
-            if not buffer.mine():
-                buffer = claim(False)
-            now = clock()
-            events = buffer.events
-            events.append(mark + (ENTRY - EXIT))
-            events.append(now)
-            if len(events) > CAPACITY:
-                overflow(buffer)
-            return None
-
-        # These two cannot be disabled. An unwind names its method, because a signal handler may have
-        # raised inside one of the callbacks above, before or after the event was noted.
-        def throw(code: CodeType, offset: int, error: object) -> None:
-            if mark := find(code):
-                claim(True).events.extend((mark, clock()))
-
-        def unwind(code: CodeType, offset: int, error: object) -> None:
-            if mark := find(code):
-                buffer = claim(False)
-                buffer.events.extend((mark + (ENTRY - EXIT), clock()))
-                if len(buffer.events) > CAPACITY:
-                    overflow(buffer)
-
-        leave = leave_wanted if selective else leave_any
-        return {
-            Event.PY_START: enter,
-            Event.PY_RESUME: enter,
-            Event.PY_THROW: throw,
-            Event.PY_RETURN: leave,
-            Event.PY_YIELD: leave,
-            Event.PY_UNWIND: unwind,
-        }
+        # Ends the cycles through the copied functions, and lets a callback that is under way finish.
+        self._hot_code.update(dict.fromkeys(("enter", "leave", "leave_by_name", "throw", "unwind")))
+        self._hot_code.update(find=_any_method, claim=_no_buffer, own_buffer=_no_buffer, hot=Buffer(0, ""))
 
     def _find(self, code: CodeType, frame: FrameType | None = None) -> float:
-        """The entry event of the code that a callback was called for, or 0 if it is not traced."""
+        """The mark of the code that a callback was called for, or 0 if it is not traced."""
         mark: float | None = self._tool.notes.get(id(code))
         if mark is None:
             module = (frame or sys._getframe(2)).f_globals.get("__name__")
             module = module if type(module) is str else ""
             mark = 0.0
             if self._filter.wants(module, code.co_filename, code.co_qualname):
-                mark = -ENTRY - self._table.number(
-                    code.co_qualname, code.co_filename, code.co_firstlineno, module
-                )
-            self._tool.note(code, mark)
-            if mark < -ENTRY and mark not in self._muted:
+                named = code.co_qualname, code.co_filename, code.co_firstlineno, module
+                mark = self._mark(self._table.number(*named))
+            self._tool.note(code, mark, self._local_events if mark else 0)
+            if mark and mark != self._mark(0) and mark not in self._muted:
                 self._by_name.setdefault(code.co_qualname, (code, mark))
         return 0.0 if mark in self._muted else mark
 
+    def _mark(self, method: float) -> float:
+        return self._session.origin - (method + 1) * self._session.span
+
     def _mute(self, methods: set[float]) -> None:
-        self._muted.update(-ENTRY - method for method in methods)
+        self._muted.update(map(self._mark, methods))
         for name, (_, mark) in self._by_name.copy().items():
             if mark in self._muted:
                 del self._by_name[name]
@@ -212,36 +163,30 @@ class CallTracer:
             # `throw` links generators that delegate into the stack before it has resumed them.
             parked = code.co_flags & _GENERATOR_FLAGS and code.co_code[frame.f_lasti] == PARKED
             if (frame is top or not parked) and (mark := self._find(code, frame)):
-                marks.append(mark + (ENTRY - FRAME))
+                marks.append((mark - self._session.origin) * self._scale)
             frame = frame.f_back
         return [CHECKPOINT, *reversed(marks), time]
 
-    def _checkpoint_idle_threads(self) -> None:
-        """For threads that have had no event yet. Without a GIL, only a thread itself may walk its frames."""
-        if not self._has_gil:
-            return
-        tids = kernel_ids()
-        frames = sys._current_frames()
-        stacks = {
-            ident: self._checkpoint(frames[ident], False, self._session.started)
-            for ident in tids.keys() & frames.keys() - {get_ident()}
-        }
-        del frames
-        active = {buffer.tid for buffer in self._buffers.all.copy()}
-        for ident, events in stacks.items():
-            if (tid := tids[ident]) and tid not in active and len(events) > 2:
-                self._keeper.keep(Buffer(tid, thread_name(ident, tid)), events)
+    def _read_stacks(self) -> dict[int, Buffer]:
+        """Checkpoints for threads that may have no event for long. Only the GIL makes this walk safe."""
+        tids, stacks = kernel_ids(), {}
+        for ident, frame in sys._current_frames().items():
+            events = self._checkpoint(frame, False, self._session.started) if ident != get_ident() else []
+            if (tid := tids.get(ident)) and len(events) > 2:
+                stacks[tid] = Buffer(tid, thread_name(ident, tid))
+                stacks[tid].events = events
+        return stacks
 
     def _keep(self, buffer: Buffer) -> None:
         events = buffer.events
-        while count := min(len(events), wire.MAX_VALUES):
-            # The thread may be in the middle of an event, and only a time ends one.
-            while count and events[count - 1] <= 0:
+        while count := min(len(events), wire.MAX_VALUES - 2):
+            while count and -1 < events[count - 1] <= 0:  # the middle of an event
                 count -= 1
             if not count:
                 break
             buffer.sequence += 1
             taken = events[:count]
+            taken[:0] = self._session.origin, self._session.span
             del events[:count]
             buffer.mine = bool
             try:
@@ -253,7 +198,8 @@ class CallTracer:
                 break
 
     def _lose(self, buffer: Buffer) -> None:
-        lost, buffer.events = buffer.events, []
+        lost = buffer.events[:]
+        buffer.events.clear()
         buffer.sequence += 1
         buffer.mine = bool
         self._session.dropped += count_entries(wire.pack_values(lost))

@@ -18,13 +18,13 @@ if TYPE_CHECKING:
     from .buffers import Buffer
     from .session import MethodTable, Session
 
-RING_BYTES = 512 << 10  # for each thread: some 20,000 calls
+RING_BYTES = 512 << 10  # for each thread: some 30,000 calls
 ALL_RINGS_BYTES = 16 << 20
 
 # Timing a call takes about 1 µs. Nothing is muted while that stays under half a percent of a core.
 FREE_CALLS_A_SECOND = 5_000
-FREE_BURST = 20_000
-FREQUENT = 64  # calls within TALLY_SECONDS
+FREE_BURST = 5_000
+FREQUENT = 32  # calls within TALLY_SECONDS
 TALLY_SECONDS = 2.0
 SHORT_SECONDS = 250e-6  # on average, or a tenth of the threshold if that is less
 RESTATE_SECONDS = 10.0  # how often a call that goes on and on is reported
@@ -115,7 +115,11 @@ class LongCalls(AllCalls):
         replay, expected = self._replays.pop(buffer, (None, 0))
         if replay is None or expected != buffer.sequence:
             replay = Replay(self._muted)
-        calls = replay.feed(events)
+        try:
+            calls = replay.feed(events, monotonic() + 1)
+        except ValueError:  # the process was stopped for so long that its entries' times overflowed
+            self.session.dropped += count_entries(wire.pack_values(events))
+            return
         self._replays[buffer] = replay, buffer.sequence + 1
         slow: list[float] = []
         tally, threshold = self._tally, self.session.threshold

@@ -79,7 +79,7 @@ class Ledger:
         # Another thread can take the lock between our look at it and the call.
         passed_on = account.released_at > request.start
         if request.busy or passed_on or not acquired:
-            owner = account.last_holder if passed_on else account.holder()
+            owner = account.last_holder if passed_on or acquired else account.holder()
             self._write(buffer, request.row(0 if acquired else wire.FAILED, now, owner))
         if acquired and request.kind == wire.WAIT:
             if account.holds and (depth == 1 or account.holds[0][0] is not buffer):

@@ -39,14 +39,14 @@ _SIGNALLING = SIGNAL_WAITS | {
 
 def method_and_object(function: Any, first_argument: object) -> tuple[str, Any]:
     """Asks only Python's own types, so that none of the program's code runs."""
+    if type(function) is MethodType:
+        function, first_argument = function.__func__, function.__self__
     kind = type(function)
     if kind is MethodDescriptorType:
         return function.__name__, first_argument
     if issubclass(kind, BuiltinMethodType):
         return function.__name__, function.__self__
-    if kind is FunctionType or (kind is MethodType and type(function.__func__) is FunctionType):
-        return function.__name__, None
-    return "", None
+    return function.__name__ if kind is FunctionType else "", None
 
 
 def managing_lock(frame: FrameType, slot: int, leaving: bool = False) -> Any:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .buffers import Buffer
     from .link import Link
 
+LATE_SECONDS = 1000  # by which a stop may come after the deadline, as when C code keeps the GIL
 ROWS_TO_A_MESSAGE = 16  # so that the longest rows fit
 
 
@@ -45,6 +46,9 @@ class Session:
         self.mode, *self.filters = start.text
         self.started = monotonic()
         self.deadline = self.started + seconds
+        # For entry events. The half keeps every mark from being zero, and all sums of these are exact.
+        self.origin = self.started // 1 - 0.5
+        self.span = float(1 << int(max(0, seconds) + LATE_SECONDS).bit_length())
         self.dropped = 0
         self._rows_sent = 0
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from _weakref import ref
 from functools import partial
 
-from .unpatched import monitoring
+from .unpatched import monitoring, thread_module
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,17 +29,23 @@ class Tool:
         self.id = _take_id()
         self.events = sum(callbacks)
         self._callbacks = list(callbacks)
+        self._releasing = thread_module.RLock()
         # By id, since a code object is hashed by value, and slowly.
         self.notes: dict[int, Any] = {}
         self._codes: dict[int, tuple[ref[CodeType], ref[CodeType]]] = {}
         for event, callback in callbacks.items():
             monitoring.register_callback(self.id, event, callback)
 
-    def note(self, code: CodeType, note: object) -> None:
+    def note(self, code: CodeType, note: object, local_events: int = 0) -> None:
         """Keeps `note` for as long as `code` lives. Only noted code may have its events disabled."""
         key = id(code)
         # The callbacks are C functions, so they set off no events of their own.
         self._codes[key] = ref(code, partial(self.notes.pop, key)), ref(code, partial(self._codes.pop, key))
+        if local_events:
+            # Another thread may have released the tool meanwhile.
+            with self._releasing:
+                if self._callbacks:
+                    monitoring.set_local_events(self.id, code, local_events)
         self.notes[key] = note
 
     def switch_on(self) -> None:
@@ -49,16 +55,18 @@ class Tool:
         monitoring.set_events(self.id, 0)
 
     def forget_disabled(self) -> None:
-        """Undoes DISABLE, once the events are off. `restart_events` would undo other tools' as well."""
+        """Undoes DISABLE and local events, once switched off. `restart_events` would touch other tools."""
         for reference, _ in self._codes.copy().values():
             if code := reference():
                 # A change of local events brings the code up to date at once, and not at its next call.
-                monitoring.set_local_events(self.id, code, Event.PY_YIELD)
+                monitoring.set_local_events(self.id, code, Event.PY_START)
                 monitoring.set_local_events(self.id, code, 0)
 
     def release(self) -> None:
         self.switch_off()
-        for event in self._callbacks:
+        with self._releasing:
+            events, self._callbacks = self._callbacks, []
+        for event in events:
             monitoring.register_callback(self.id, event, None)
         self.forget_disabled()
         self._codes.clear()

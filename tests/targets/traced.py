@@ -15,6 +15,7 @@ import tracemalloc
 
 RATES_LOCK = threading.Lock()
 EARLY_LOCK = threading.Lock()
+LINES_SEEN = []
 
 
 def in_threads(*targets):
@@ -94,14 +95,8 @@ def counted():
     return {
         entry.code.co_qualname: entry.callcount
         for entry in profile.getstats()
-        if entry.code.co_filename == __file__
+        if getattr(entry.code, "co_filename", "") == __file__
     }
-
-
-def uncounted():
-    in_threads(mixed, mixed, mixed)
-    for _ in range(30):
-        in_threads(brief)
 
 
 def brief():
@@ -257,8 +252,13 @@ def alarmed_in_locks():
     return leaks
 
 
-def lock_until_interrupted(guarded):
-    while True:
+def warm_up_locks():
+    """Each instruction has one event before it is disabled. A handler that raised there could leak a lock."""
+    lock_until_interrupted(threading.Lock(), 2)
+
+
+def lock_until_interrupted(guarded, times=10**9):
+    for _ in range(times):
         with guarded:
             pass
 
@@ -286,19 +286,32 @@ def instrumented():
 
     functions = (leaf, fibonacci, Books.post)
     leaf(1), fibonacci(2), Books().post()
+    opcodes = {function.__name__: function.__code__._co_code_adaptive[::2] for function in functions}
     return [
-        function.__name__
-        for function in functions
-        if any(
-            dis.opname[opcode].startswith("INSTRUMENTED")
-            for opcode in function.__code__._co_code_adaptive[::2]
-        )
+        name for name, some in opcodes.items() if any("INSTRUMENTED" in dis.opname[each] for each in some)
     ]
 
 
 def take_tools():
     for number in (3, 4, 5):
         sys.monitoring.use_tool_id(number, "rival")
+
+
+def watch_lines():
+    """Another tool, which disables each line of `leaf` once it has seen it, as coverage does."""
+
+    def seen(code, number):
+        LINES_SEEN.append(number)
+        return sys.monitoring.DISABLE
+
+    sys.monitoring.use_tool_id(sys.monitoring.COVERAGE_ID, "coverage")
+    sys.monitoring.register_callback(sys.monitoring.COVERAGE_ID, sys.monitoring.events.LINE, seen)
+    sys.monitoring.set_local_events(sys.monitoring.COVERAGE_ID, leaf.__code__, sys.monitoring.events.LINE)
+
+
+def lines_seen():
+    leaf(0)
+    return len(LINES_SEEN)
 
 
 def memory():
@@ -320,13 +333,44 @@ def close_everything():
     """Returns files that now have the numbers of whatever was open."""
     numbers = [number for number in map(int, os.listdir("/proc/self/fd")) if number > 2]
     os.closerange(3, 4096)
+    file = os.open(os.environ["SCRATCH"], os.O_RDWR | os.O_CREAT)
     for number in numbers:
-        os.dup2(os.memfd_create("the program's"), number)
+        os.dup2(file, number)
     return numbers
 
 
 def sizes(*numbers):
     return [os.fstat(int(number)).st_size for number in numbers]
+
+
+def spin_in_a_thread():
+    def until_traced():
+        while tools().count("stackreel") < 2:
+            time.sleep(0.01)
+
+    in_threads(until_traced)
+
+
+def own_session():
+    session = sys.modules["_stackreel_agent.session"].Session
+    return next(each for each in gc.get_objects() if type(each) is session)
+
+
+def session_number():
+    return own_session().id
+
+
+def send(message):
+    """Through the agent's own connection."""
+    link = own_session().link
+    with link.lock:
+        link.post(bytes.fromhex(message))
+        link.pump()
+
+
+def load_agent(root):
+    sys.path.append(root)
+    import stackreel.agent  # noqa: F401
 
 
 def converse():
