@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from stackreel.sampler.cpython.copier import COLLECTING, CONTEXT_VERSION, EPOCH, EXC_INFO, Copier, Copy
 from stackreel.sampler.cpython.interpreter import Interpreter, ThreadState
 from stackreel.sampler.cpython.walker import Placed, Walker
+from stackreel.sampler.haunts import Haunt, Haunts
 from stackreel.sampler.linux.process import Process
 from stackreel.sampler.linux.syscalls import Wait
 from stackreel.sampler.records import CUT, GC, Activity, Frame, State
@@ -38,6 +39,7 @@ class Thread:
         "boosts",
         "changes",
         "copier",
+        "haunts",
         "hidden",
         "ident",
         "label_task",
@@ -50,6 +52,7 @@ class Thread:
         "schedstat_fd",
         "serial",
         "state",
+        "state_tick",
         "syscall",
         "syscall_fd",
         "tid",
@@ -66,11 +69,13 @@ class Thread:
         self.syscall_fd = -1
         self.schedstat = b""  # changes whenever the thread gets or leaves a CPU
         self.runtime = self.billed = 0  # nanoseconds: in all, and as far as recorded
-        self.syscall = b""
+        self.syscall = b""  # empty if the state was told from the stack
+        self.state_tick = 0  # when the state was last found out
         self.wait: Wait | None = None  # None while the kernel calls it running
 
         self.copier: Copier | None = None  # None while it has no Python thread state
         self.walker: Walker | None = None
+        self.haunts: Haunts | None = None
         self.serial = self.ident = 0
         self.quiet: list[Frame] = []  # a stack whose waits are known to be for a condition
         self.label_task: LabelTask | None = None
@@ -91,11 +96,12 @@ class Thread:
     def attach(self, interpreter: Interpreter, state: ThreadState) -> None:
         self.settle()
         self.copier, self.walker = Copier(interpreter, state.address), Walker(interpreter)
+        self.haunts = Haunts(interpreter, state.address)
         self.serial, self.ident = state.serial, state.ident
 
     def detach(self) -> None:
         self.settle()
-        self.copier = self.walker = None
+        self.copier = self.walker = self.haunts = None
 
     def settle(self) -> None:
         """Decodes the copies that were put aside."""
@@ -112,6 +118,8 @@ class Thread:
         common, kept = walker.walk(
             copy, status[EPOCH] if interpreter.codes.counted else time.monotonic_ns(), mode
         )
+        if (haunts := self.haunts) and haunts.trunk:
+            haunts.in_step = walker.begins_with(haunts.trunk, haunts.trunk_length)
         frames, extra = walker.frames, _NO_FRAMES
         depth = len(frames)
         leaf = frames[-1] if depth else None
@@ -126,6 +134,8 @@ class Thread:
         start = state
         if status[CONTEXT_VERSION] != self._context_version:
             self._context_version = status[CONTEXT_VERSION]
+            if haunts and haunts.trunk:
+                haunts.drop()
             start = _variant(state, state[0], True)
         elif (
             kept == depth == self._depth
@@ -140,12 +150,33 @@ class Thread:
             shown = (*frames[:head], CUT, *frames[depth - (limit - head) :], *extra)
             self.changes.append((tick, start, 0, shown, limit + 1 if kept == depth else min(kept, head)))
             self._abridged = True
+            if haunts:
+                haunts.drop()
             return
         if self._abridged:
             common, self._abridged = 0, False
         self.changes.append(
             (tick, start, common, [*frames[common:], *extra] if extra else frames[common:], kept)
         )
+
+    def record_haunt(self, tick: int, state: State, haunts: Haunts, haunt: Haunt, data: bytes) -> None:
+        """Starts a run for a new wait at a known stack."""
+        assert self.walker
+        common, frames = haunts.trunk_depth, haunt.frames
+        kept = self.walker.jump(data, haunts.trunk_length, common, haunt.placed, frames)
+        self.changes.append((tick, state, common, frames, kept))
+        self.state, self._depth, self._leaf = state, haunt.depth, frames[-1]
+
+    def learn_haunt(self, copy: Copy) -> None:
+        """The copy was just recorded as a wait."""
+        if (
+            self.haunts
+            and self.walker
+            and not self._abridged
+            and self.changes
+            and not self.changes[-1][1].turned
+        ):
+            self.haunts.learn(self.walker, copy)
 
     def restate(self, tick: int, state: State) -> None:
         """Corrects the state of this tick's sample, which has been decoded."""
@@ -161,6 +192,8 @@ class Thread:
         if state != self.state or mark != self._leaf or self._depth >= 0:
             self.changes.append((tick, state, 0, (mark,) if mark else (), 0))
             self.state, self._depth, self._leaf, self._abridged = state, -1, mark, True
+            if self.haunts:
+                self.haunts.drop()
 
     def close(self) -> None:
         self.detach()

@@ -15,7 +15,7 @@ from stackreel.sampler.cpython.copier import (
 )
 from stackreel.sampler.cpython.walker import HELD, MOVING, WAITING
 from stackreel.sampler.linux.hold import CannotHold, held
-from stackreel.sampler.linux.memory import Unreadable
+from stackreel.sampler.linux.memory import LANDING, Unreadable, read_packed
 from stackreel.sampler.linux.process import Process
 from stackreel.sampler.linux.syscalls import RUNNING, Wait, parse_wait
 from stackreel.sampler.lock_watch import LockWatch
@@ -38,6 +38,8 @@ _STATE_AGE = 0.19  # seconds; no thread's state gets older
 _BATCH = 24  # copies decoded in one go; at low rates caches are cold, and a batch costs a third as much
 _STARVED_AFTER = 12_000_000  # nanoseconds; the scheduler counts a running thread's time more often
 _MAX_CACHED_WAITS = 2048
+_MAX_AT_ONCE = 1 << 30
+_MAX_VECTOR = 16 * 256  # bytes of iovecs
 
 
 class Ticker:
@@ -49,7 +51,7 @@ class Ticker:
     def __init__(self, process: Process, roster: Roster, bell: Bell) -> None:
         self.rest = Rest(bell)
         self.rests_until = 0  # before this tick, only an alarm can bring news
-        self._undisturbed = False  # since states were last refreshed
+        self._last_change = 0
         self._holder = 0  # of the GIL, in this tick's last copy
         self._process = process
         self._roster = roster
@@ -72,8 +74,9 @@ class Ticker:
     def follow(self, plan: Plan, interval: int) -> None:
         self._plan, self._interval = plan, interval
         self._refresh_ticks = max(1, int(_STATE_AGE * plan.rate) - 1)
-        self._smallest_limit = min(plan.max_running_threads or 1 << 30, plan.max_waiting_threads or 1 << 30)
-        self._next_refresh = 0
+        self._waiting_limit = plan.max_waiting_threads or _MAX_AT_ONCE
+        self._smallest_limit = min(plan.max_running_threads or _MAX_AT_ONCE, self._waiting_limit)
+        self._next_refresh = self._last_change = 0
         self._exact = plan.exact
         self.problem = ""
         self.look_again()
@@ -88,23 +91,26 @@ class Ticker:
         roster = self._roster
         roster.tick = tick
         refresh = tick >= self._next_refresh
-        if refresh and self._undisturbed and not self.rest.set_alarms:
+        if refresh and tick - self._last_change >= self._refresh_ticks and not self.rest.set_alarms:
             self.rest.begin(roster.threads)
         changed = roster.changed(self._active)
-        if roster.stale:
+        if roster.stale or (changed and not roster.interpreters):  # or Python has yet to start
             roster.refresh()
             changed, roster.fresh = list(dict.fromkeys(changed + roster.fresh)), []
         if refresh:
-            self._undisturbed = True
             self._refresh_states(tick, changed)
         self._holder = 0
         if changed:
-            self._sample(tick, changed, [])
+            others = self._sample_haunts(tick, changed) if len(changed) <= self._waiting_limit else changed
+            if others or self._active:
+                self._sample(tick, others, [])
         if len(roster.threads) > 1 and roster.gated and (late := roster.last_holder(self._holder, changed)):
             self._sample(tick, late, self._active)
             changed += late
         if changed or roster.stale:
-            self._undisturbed = False
+            if self.locks and self.locks.waits:
+                self.locks.review(changed)
+            self._last_change = tick
             if self.rest.set_alarms:
                 self.rest.end()
         if self.rest.set_alarms:
@@ -114,7 +120,7 @@ class Ticker:
 
     def _resting_tick(self, tick: int) -> None:
         if not self.rest.is_undisturbed():
-            self._undisturbed = False
+            self._last_change = tick
             self.look_again()
             self._roster.fresh += self._roster.read_all()
             self._full_tick(tick)
@@ -157,18 +163,29 @@ class Ticker:
         self.tick = tick
 
     def _refresh_states(self, tick: int, changed: list[Thread]) -> None:
-        """A thread that was woken and has not got a CPU yet shows in no counter, so all are asked in turn."""
-        threads = list(self._roster.by_state.values())
-        rounds = min(self._refresh_ticks, 1 + len(threads) // 64)
-        period = self._refresh_ticks // rounds
+        """A thread that was woken and has no CPU yet shows in no counter, so old states are read again."""
+        threads = self._roster.by_state.values()
+        period = (
+            self._refresh_ticks
+            if self.rest.set_alarms or len(threads) == 1
+            else self._refresh_ticks // 4 or 1
+        )
         self._next_refresh = (
             tick - tick % period + period
         )  # in step with other processes, while caches are warm
-        if rounds > 1:
-            count = min(-(-len(threads) // rounds), 4 * self._plan.max_waiting_threads or len(threads))
-            threads = self._refresh_cursor.choose(threads, count)[0]
-        already = set(changed)
-        changed += [t for t in threads if t not in already and not t.hidden and self._syscall(t) != t.syscall]
+        oldest = self._next_refresh - self._refresh_ticks
+        due = [thread for thread in threads if not oldest <= thread.state_tick <= tick and not thread.hidden]
+        if len(due) > 2 * period * self._waiting_limit:
+            due = self._refresh_cursor.choose(due, 2 * period * self._waiting_limit)[0]
+        for thread in due:
+            line, thread.state_tick = self._syscall(thread), tick
+            if line == thread.syscall or thread in changed:
+                continue
+            if not thread.syscall and line and line != RUNNING and thread.state == parse_wait(line).state:
+                thread.syscall = line
+            else:
+                thread.wait = None
+                changed.append(thread)
 
     def _syscall(self, thread: Thread) -> bytes:
         try:
@@ -178,12 +195,80 @@ class Ticker:
         except (FileNotFoundError, ProcessLookupError):
             return b""
 
+    def _sample_haunts(self, tick: int, changed: list[Thread]) -> list[Thread]:
+        """Samples the threads that wait at a stack where they have waited before, and returns the others."""
+        roster, regulars, others, vector = self._roster, [], [], b""
+        for thread in changed:
+            if (
+                (haunts := thread.haunts)
+                and haunts.in_step
+                and haunts.vector
+                and not thread.pending
+                and len(vector) < _MAX_VECTOR
+            ):
+                regulars.append((thread, haunts))
+                vector += haunts.vector
+            else:
+                others.append(thread)
+        if not regulars or not roster.gated or self.stopped:
+            return changed
+        interpreter = roster.interpreters[0]
+        end = (
+            read_packed(self._process.pid, vector + interpreter.shared_vector)
+            - interpreter.shared_status.size
+        )
+        if end != sum([haunts.size for _, haunts in regulars]):
+            for _, haunts in regulars:
+                haunts.drop()
+            return changed
+        _, self._holder, locked, _, epoch = interpreter.shared_status.unpack_from(LANDING, end)
+        holder = roster.by_state.get(self._holder) if locked else None
+        epoch = epoch if roster.codes.counted else time.monotonic_ns()
+        # From here on LANDING may be overwritten.
+        landed, at, status_of, waits = LANDING[:end], 0, interpreter.thread_status.unpack_from, self._waits
+        for thread, haunts in regulars:
+            data = landed[at : (at := at + haunts.size)]
+            for haunt in haunts.by_status.get(status_of(data, haunts.status_at), ()):
+                if haunt.headers(data) == haunt.seen:
+                    break
+            else:
+                others.append(thread)
+                continue
+            if (
+                thread is holder
+                or not data.startswith(haunts.trunk)
+                or (haunts.good_through < epoch and not haunts.renew(epoch))
+            ):
+                others.append(thread)
+                continue
+            line, wait = b"", haunt.usual_wait
+            if locked or wait is None or thread.wait is None:
+                line = self._syscall(thread)
+                wait = waits.get(line) or (self._classify(thread, line) if line and line != RUNNING else None)
+                if wait is None or wait is _GIL_WAIT or wait is _STOPPED:
+                    others.append(thread)
+                    continue
+            thread.syscall, thread.wait, thread.state_tick = line, wait, tick
+            thread.record_haunt(tick, wait[0], haunts, haunt, data)
+            if wait[1] and not haunt.usual_wait and self._notice_futex(thread):
+                haunt.usual_wait = wait
+        return others
+
+    def _notice_futex(self, thread: Thread) -> bool:
+        """Has a wait for a lock followed. True if the thread is known to wait for a condition instead."""
+        if thread.walker and thread.walker.frames == thread.quiet:
+            return True
+        if self.locks:
+            self.locks.notice(thread)
+        return False
+
     def _sample(self, tick: int, changed: list[Thread], still_active: list[Thread]) -> None:
         running, waiting, waits = [], [], self._waits
         for thread in changed:
             if thread.hidden or not (thread.copier or thread.state) or not thread.schedstat:
                 continue
             line = thread.syscall = self._syscall(thread)
+            thread.state_tick = tick
             if line == RUNNING:
                 thread.wait = None
                 running.append(thread)
@@ -201,8 +286,6 @@ class Ticker:
             waiting = self._choose(tick, waiting, self._waiting_cursor, self._plan.max_waiting_threads)
         for thread in running + waiting:
             self._visit(tick, thread)
-        if self.locks and self.locks.waits:
-            self.locks.review(changed)
         if len(self._progress) > len(self._active):
             self._progress = {t: seen for t, seen in self._progress.items() if t.wait is None and t.schedstat}
 
@@ -277,9 +360,12 @@ class Ticker:
         if thread.walker and thread.walker.placed:
             site = thread.walker.placed[-1][0]
             if wait:
-                site.waits |= wait is not _GIL_WAIT
-                if wait.futex and thread.walker.frames != thread.quiet and self.locks:
-                    self.locks.notice(thread)
+                if wait is not _GIL_WAIT:
+                    site.waits = True
+                    if not state.gil:
+                        thread.learn_haunt(copy)
+                if wait.futex:
+                    self._notice_futex(thread)
             elif site.waits and not self._process.is_on_cpu(thread.tid):
                 thread.restate(tick, _RUNNABLE)  # just woken: its CPU time is not the sleep's
             else:

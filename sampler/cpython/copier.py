@@ -1,10 +1,10 @@
 """Copying one thread's frames, thread state and GIL in a single system call (3.11+)."""
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from stackreel.sampler.cpython.interpreter import Interpreter
-from stackreel.sampler.linux.memory import LANDING, Range, Unreadable, vectored_read
+from stackreel.sampler.linux.memory import LANDING, Range, Unreadable, pack_ranges, read_packed
 
 # A copy goes this far past the top of the stack, which may have moved by the time that it is read.
 _HEADROOM = 1024
@@ -33,9 +33,9 @@ class Aim:
         "generators_at",
         "highest_top",
         "no_generator",
-        "read",
         "size",
         "status_at",
+        "vector",
     )
 
     def __init__(
@@ -68,7 +68,7 @@ class Aim:
             ranges.append((copier.state + interpreter.layout.thread_exc_info, 8))
             size += 8
         self.size = size
-        self.read: Callable[[], int] = vectored_read(interpreter.memory.pid, ranges)
+        self.vector = pack_ranges(ranges)
 
 
 Copy = tuple[bytes, Aim, Status]
@@ -83,6 +83,7 @@ class Copier:
         "_generators",
         "_generators_ran",
         "_newest_size",
+        "_pid",
         "_unpack",
         "aim",
         "interpreter",
@@ -99,6 +100,7 @@ class Copier:
         self._newest_size = 0
         self._generators: list[int] = []  # most recently seen first
         self._generators_ran = False
+        self._pid = interpreter.memory.pid
         self._unpack = interpreter.status.unpack_from
         self.aim = Aim(self, [], [], 0)
 
@@ -108,7 +110,7 @@ class Copier:
         while attempts:
             attempts -= 1
             aim = self.aim
-            if aim.read() != aim.size:
+            if read_packed(self._pid, aim.vector) != aim.size:
                 self._forget()
                 continue
             status = self._unpack(LANDING, aim.status_at)
@@ -223,7 +225,7 @@ class Copier:
         self._generators = running + others[:_REMEMBERED_GENERATORS]
         self._aim()
         aim = self.aim
-        if aim.read() != aim.size:
+        if read_packed(self._pid, aim.vector) != aim.size:
             self._forget_generators()
             return copy
         later = self.interpreter.status.unpack_from(LANDING, aim.status_at)

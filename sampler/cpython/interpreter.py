@@ -1,5 +1,6 @@
 """An interpreter's shared state: its GIL, its counters and its list of thread states."""
 
+import functools
 import struct
 from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 from stackreel.sampler.cpython.code import CodeCache
 from stackreel.sampler.cpython.objects import Objects, word_at
 from stackreel.sampler.cpython.runtime import Runtime
-from stackreel.sampler.linux.memory import Range, Unreadable
+from stackreel.sampler.linux.memory import Range, Unreadable, pack_ranges
 
 _MAX_INTERPRETERS = 256
 _MAX_THREAD_STATES = 1 << 15
@@ -33,13 +34,14 @@ def interpreter_addresses(objects: Objects, runtime: Runtime) -> list[int]:
     return found[::-1]
 
 
-def _format(*fields: Field) -> str:
-    """A struct format for fields at rising offsets."""
+@functools.lru_cache(256)
+def _struct(*fields: Field) -> struct.Struct:
+    """Unpacks fields at rising offsets."""
     text, position = "=", 0
     for offset, kind in fields:
         text += f"{offset - position}x{kind}"
         position = offset + struct.calcsize(kind)
-    return text
+    return struct.Struct(text)
 
 
 def _cover(*fields: Field) -> tuple[list[Range], list[Field]]:
@@ -71,15 +73,15 @@ class Interpreter:
         )
         self.gil_holder = self.gil + layout.gil_last_holder
         self.generator_types = {runtime.symbols[f"Py{kind}_Type"] for kind in ("Gen", "Coro", "AsyncGen")}
-        self.chunk_header = struct.Struct(
-            _format((layout.chunk_previous, "Q"), (layout.chunk_size, "Q"), (layout.chunk_top, "Q"))
+        self.chunk_header = _struct(
+            (layout.chunk_previous, "Q"), (layout.chunk_size, "Q"), (layout.chunk_top, "Q")
         )
         top = (layout.frame_stacktop, "i") if layout.frame_stacktop >= 0 else (layout.frame_stackpointer, "Q")
         # Only 3.11 links a frame that was entered from C to its caller. Elsewhere this byte is zero.
         from_c = layout.frame_is_entry if layout.frame_is_entry >= 0 else layout.frame_owner
         links = [(at, "Q") for at in (layout.frame_code, layout.frame_previous, layout.frame_instruction)]
         self._frame_fields = [*links, top, (from_c, "B")]
-        self.frame_header = struct.Struct(_format(*self._frame_fields))
+        self.frame_header = _struct(*self._frame_fields)
 
         counter = layout.interp_code_generation
         counter = counter if counter >= 0 else layout.interp_next_func_version
@@ -96,7 +98,11 @@ class Interpreter:
             (self.gil + layout.gil_switch_number, "Q"),
             (address + counter if self.counts_code else self.gil + layout.gil_switch_number + 8, "I"),
         )
-        self.status = struct.Struct(_format(*landed))
+        self.status = _struct(*landed)
+        (_, thread_size), *shared = self._status_ranges
+        self.shared_vector = pack_ranges(shared)
+        self.shared_status = _struct(*[(at - thread_size, kind) for at, kind in landed[4:]])
+        self.thread_status = _struct(*landed[:4])
 
     def status_ranges(self, thread_state: int) -> list[Range]:
         """The ranges whose bytes, in a row, `status` unpacks."""
@@ -105,9 +111,7 @@ class Interpreter:
 
     def frame_headers(self, places: Iterable[int]) -> struct.Struct:
         """Unpacks the headers of the frames at these rising offsets."""
-        return struct.Struct(
-            _format(*[(at + offset, kind) for at in places for offset, kind in self._frame_fields])
-        )
+        return _struct(*[(at + offset, kind) for at in places for offset, kind in self._frame_fields])
 
     def tlbc_index(self, data: bytes, frame_at: int) -> int:
         """Which copy of its bytecode a frame runs. Only free-threaded builds have more than one."""

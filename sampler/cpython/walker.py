@@ -15,7 +15,6 @@ addresses fall with depth, which places the running generators among the other f
 
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from stackreel.sampler.cpython.bytecode import (
     CALLS,
@@ -38,26 +37,12 @@ MOVING, HELD, WAITING = range(3)
 
 _FOREVER = 1 << 62
 _EXECUTING = -1
-_MAX_TAIL, _MAX_TAILS = 8, 12
 _MAX_C_STEP = 256 << 10  # of the C stack, between one entry frame and the next
 _MAX_DRIFT = 1024  # of the top of the data stack, between two ranges of one copy
 
 # A frame of the stack: its site; its address; where its bytes start and stop in the copy; the depth of
 # the visible stack with it; the nearest entry frame below it; `stacktop`, or from 3.14 `stackpointer`.
 Placed = tuple[Site, int, int, int, int, int, int]
-
-
-class _Tail(NamedTuple):
-    """How a waiting thread's stack went on from the frames that had not changed, to be used again."""
-
-    aim: Aim
-    below: Placed | None
-    headers: struct.Struct
-    seen: tuple[int, ...]
-    good_through: int
-    placed: list[Placed]
-    frames: list[Frame]
-    kept: int
 
 
 class Walker:
@@ -67,22 +52,21 @@ class Walker:
         "_data",
         "_entry",
         "_good_through",
-        "_hint",
         "_interpreter",
         "_reusable",
-        "_tails",
         "frames",
         "moved",
         "placed",
+        "unchanged",
     )
 
     def __init__(self, interpreter: Interpreter) -> None:
         self._interpreter = interpreter
         self._data = b""
-        self._entry = self._hint = 0
+        self._entry = 0
+        self.unchanged = 0  # placed frames that the last walk found the same, byte for byte
         self._reusable = 0  # leading frames that stand as long as the copy is the same up to their end
         self._good_through = _FOREVER  # the earliest epoch at which the code of one of those expires
-        self._tails: dict[tuple[Site | None, int], _Tail] = {}  # by the first site that changed, and the top
         self.placed: list[Placed] = []
         self.frames: list[Frame] = []
         self.moved = False  # the last walk found a frame changed, if only in a variable
@@ -90,65 +74,32 @@ class Walker:
     def walk(self, copy: Copy, epoch: int, mode: int) -> tuple[int, int]:
         """Updates `frames`. Says how many were left alone, and how many show no sign of being new calls."""
         data, aim, status = copy
-        placed, frames, old_data = self.placed, self.frames, self._data
-        same = self._unchanged(data, status[TOP], epoch)
-        below = placed[same - 1] if same else None
-        common = below[4] if below else 0
-        self._data = data
-        if mode == WAITING:
-            # A pool thread goes back and forth between a few waits. This halves the cost of `server`.
-            key = (placed[same][0] if same < len(placed) else None, status[TOP])
-            tail = self._tails.get(key)
-            if (
-                tail
-                and tail.aim is aim
-                and tail.below == below
-                and self._reusable == len(placed)
-                and status[EXC_INFO] == aim.no_generator
-                and tail.headers.unpack_from(data) == tail.seen
-                and (tail.good_through >= epoch or self._renew(key, tail, epoch))
-            ):
-                self.moved = bool(tail.placed or key[0])
-                placed[same:], frames[common:] = tail.placed, tail.frames
-                self._reusable = len(placed)
-                if tail.good_through < self._good_through:
-                    self._good_through = tail.good_through
-                return common, tail.kept
-
-        was_whole, old = self._reusable == len(placed), placed[same:]
-        del placed[same:], frames[common:]
+        placed, old_data = self.placed, self._data
+        same = self._count_unchanged(data, status[TOP], epoch)
+        common = placed[same - 1][4] if same else 0
+        old, self._data = placed[same:], data
+        del placed[same:], self.frames[common:]
         self._extend(data, aim, status, epoch, mode)
-        new = placed[same:]
-        kept = self._count_kept(old, old_data, new, common)
-        if mode == WAITING and was_whole and len(new) <= _MAX_TAIL and self._is_plain(aim, status):
-            if len(self._tails) >= _MAX_TAILS:
-                self._tails.clear()
-            headers = self._interpreter.frame_headers([frame[2] for frame in new])
-            seen = headers.unpack_from(data)
-            self._tails[key] = _Tail(
-                aim, below, headers, seen, self._good_through, new, frames[common:], kept
-            )
-        return common, kept
+        return common, self._count_kept(old, old_data, placed[same:], common)
 
-    def _is_plain(self, aim: Aim, status: Sequence[int]) -> bool:
-        """Whether the stack is whole, and lies in the data stack alone."""
-        return (
-            self._reusable == len(self.placed) > 0
-            and status[EXC_INFO] == aim.no_generator
-            and self.placed[-1][1] + self.placed[-1][0].size == status[TOP]
-        )
+    def jump(self, data: bytes, same: int, common: int, placed: list[Placed], frames: list[Frame]) -> int:
+        """Takes over what an earlier walk found after the first `same` frames. Returns `kept`."""
+        old, old_data, self._data = self.placed[same:], self._data, data
+        self.placed[same:], self.frames[common:] = placed, frames
+        self._reusable = same
+        return self._count_kept(old, old_data, placed, common)
 
-    def _renew(self, key: tuple[Site | None, int], tail: _Tail, epoch: int) -> bool:
-        codes = [frame[0].code for frame in tail.placed]
-        if good := self._interpreter.codes.check(codes, epoch):
-            self._tails[key] = tail._replace(
-                good_through=min([code.good_through for code in codes], default=_FOREVER)
-            )
-        return good
+    def ends_at(self, top: int) -> bool:
+        """Whether the stack is whole, lies in the data stack alone, and fills it up to `top`."""
+        return self._reusable == len(self.placed) > 0 and self.placed[-1][1] + self.placed[-1][0].size == top
+
+    def begins_with(self, data: bytes, count: int) -> bool:
+        return self._reusable >= count > 0 and self._data.startswith(data)
 
     def _count_kept(self, old: list[Placed], old_data: bytes, new: list[Placed], kept: int) -> int:
         self.moved = True
-        for index, (was, was_address, was_at, was_stop, _, _, _) in enumerate(old[: len(new)]):
+        for index in range(min(len(old), len(new))):
+            was, was_address, was_at, was_stop, _, _, _ = old[index]
             site, address, at, stop, depth, _, _ = new[index]
             if was.code is not site.code or was_address != address or site.unit < was.loop_start:
                 return kept
@@ -159,10 +110,10 @@ class Walker:
         self.moved = len(old) != len(new)
         return kept
 
-    def _unchanged(self, data: bytes, top: int, epoch: int) -> int:
+    def _count_unchanged(self, data: bytes, top: int, epoch: int) -> int:
         placed, old, same_start = self.placed, memoryview(self._data), data.startswith
         low, high = 0, self._reusable
-        hint = self._hint
+        hint = self.unchanged
         if 0 < hint <= high:  # the answer is mostly last time's, which two probes confirm
             if not same_start(old[: placed[hint - 1][3]]):
                 high = hint - 1
@@ -178,7 +129,7 @@ class Walker:
                 high = middle
         while low and 0 <= placed[low - 1][1] - top < _MAX_DRIFT:  # an exception can leave no trace
             low -= 1
-        self._hint = low
+        self.unchanged = low
         if low and self._good_through < epoch:
             codes = {frame[0].code for frame in placed[:low]}
             low *= self._interpreter.codes.check(codes, epoch)

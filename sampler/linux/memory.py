@@ -1,11 +1,11 @@
 """Reading another process's memory."""
 
 import ctypes
-import functools
 import itertools
 import mmap
 import os
 import sys
+from array import array
 from collections.abc import Callable, Sequence
 
 # No structure of an interpreter is this large; a longer read comes from a garbage length.
@@ -18,23 +18,22 @@ Range = tuple[int, int]  # address, size
 # Every vectored read lands here, so one thread alone may make them. One buffer stays in the CPU's
 # cache, and only the pages that were touched take memory.
 LANDING = mmap.mmap(-1, MAX_READ, flags=mmap.MAP_PRIVATE)
-_LANDING_VECTOR = (ctypes.c_uint64 * 2)(ctypes.addressof(ctypes.c_char.from_buffer(LANDING)), MAX_READ)
+_LANDING_VECTOR = array("Q", [ctypes.addressof(ctypes.c_char.from_buffer(LANDING)), MAX_READ]).tobytes()
 # PyDLL keeps our own GIL across the call, which is cheaper than letting go of it.
-_process_vm_readv = ctypes.PyDLL(None).process_vm_readv
+_process_vm_readv: Callable[..., int] = ctypes.PyDLL(None).process_vm_readv
 
 
-def vectored_read(pid: int, ranges: Sequence[Range]) -> Callable[[], int]:
-    """Prepares one system call that copies the ranges, in a row, to the start of LANDING.
+def pack_ranges(ranges: Sequence[Range]) -> bytes:
+    """An array of struct iovec. Such arrays can be joined."""
+    return array("Q", itertools.chain.from_iterable(ranges)).tobytes()
 
-    The call returns how many bytes it copied, or -1: it stops at the first range that is not mapped.
+
+def read_packed(pid: int, vector: bytes) -> int:
+    """Copies the ranges, in a row, to the start of LANDING in one system call.
+
+    Returns how many bytes it copied, or -1: it stops at the first range that is not mapped.
     """
-    remote = _vector_type(len(ranges))(*itertools.chain.from_iterable(ranges))
-    return functools.partial(_process_vm_readv, pid, _LANDING_VECTOR, 1, remote, len(ranges), 0)
-
-
-@functools.cache
-def _vector_type(count: int) -> "type[ctypes.Array[ctypes.c_uint64]]":
-    return ctypes.c_uint64 * (2 * count)
+    return _process_vm_readv(pid, _LANDING_VECTOR, 1, vector, len(vector) >> 4, 0)
 
 
 class Unreadable(Exception):
@@ -79,7 +78,7 @@ class Memory:
                 if size < 0 or total > MAX_READ or not 0 <= address < _ADDRESS_LIMIT:
                     break
                 batch.append((address, size))
-            copied = vectored_read(self.pid, batch)() if batch else -1
+            copied = read_packed(self.pid, pack_ranges(batch)) if batch else -1
             at = 0
             for _, size in batch:
                 if at + size > copied:

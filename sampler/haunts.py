@@ -1,0 +1,102 @@
+"""The few stacks that a thread keeps waiting at, as a pool's threads do, recognised without a walk.
+
+On a server most changes are of this kind, and what they cost is the memory that they touch while caches
+are cold. Here all of a tick's threads share one system call, and each costs two comparisons: about a
+third of a copy and a walk, on the `server` shape.
+"""
+
+from collections.abc import Callable
+
+from stackreel.sampler.cpython.code import Code
+from stackreel.sampler.cpython.copier import CHUNK, COLLECTING, EXC_INFO, TOP, Copy
+from stackreel.sampler.cpython.interpreter import Interpreter
+from stackreel.sampler.cpython.walker import Placed, Walker
+from stackreel.sampler.linux.memory import pack_ranges
+from stackreel.sampler.linux.syscalls import Wait
+from stackreel.sampler.records import Frame
+
+_MAX_TAIL = 12  # frames
+_MAX_HAUNTS = 12
+
+
+class Haunt:
+    """A stack, from where the thread's trunk ends."""
+
+    __slots__ = ("depth", "frames", "headers", "placed", "seen", "usual_wait")
+
+    def __init__(
+        self, interpreter: Interpreter, data: bytes, placed: list[Placed], frames: list[Frame]
+    ) -> None:
+        self.placed, self.frames, self.depth = placed, frames, placed[-1][4]
+        self.headers: Callable[[bytes], tuple[int, ...]]
+        self.headers = interpreter.frame_headers([frame[2] for frame in placed]).unpack_from
+        self.seen = self.headers(data)
+        # Set where the thread waits for a condition. With the GIL free it can be doing nothing else there.
+        self.usual_wait: Wait | None = None
+
+
+class Haunts:
+    """The trunk is the frames that have stayed the same, byte for byte, from one wait to the next."""
+
+    __slots__ = (
+        "_codes", "_interpreter", "_state", "by_status", "good_through", "in_step", "size", "status_at",
+        "trunk", "trunk_depth", "trunk_length", "vector",
+    )  # fmt: skip
+
+    def __init__(self, interpreter: Interpreter, state: int) -> None:
+        self._interpreter, self._state = interpreter, state
+        self.trunk = b""
+        self.trunk_length = self.trunk_depth = 0  # in placed frames, and in visible ones
+        self.by_status: dict[
+            tuple[int, ...], list[Haunt]
+        ] = {}  # by the thread state's fields, the top among them
+        self.in_step = False  # the walker's stack begins with the trunk
+        self.vector = b""  # what to read: the data stack, then the thread state
+        self.status_at = self.size = self.good_through = 0
+        self._codes: set[Code] = set()
+
+    def learn(self, walker: Walker, copy: Copy) -> None:
+        """The walker has just walked this copy, of a waiting thread."""
+        data, aim, status = copy
+        placed = walker.placed
+        if len(aim.chunks) != 1 or status[EXC_INFO] != aim.no_generator or not walker.ends_at(status[TOP]):
+            return
+        if not self.in_step:
+            length = min(walker.unchanged, len(placed) - 1)
+            if len(placed) - length > _MAX_TAIL or not length:
+                return
+            self._forget()
+            self.trunk_length, self.trunk_depth = length, placed[length - 1][4]
+            self.trunk, self.in_step = data[: placed[length - 1][3]], True
+        if not 0 < len(placed) - self.trunk_length <= _MAX_TAIL:
+            return
+        key = status[:COLLECTING]
+        if any(haunt.headers(data) == haunt.seen for haunt in self.by_status.get(key, ())):
+            return
+        if sum(map(len, self.by_status.values())) >= _MAX_HAUNTS:
+            self._forget()
+        haunt = Haunt(self._interpreter, data, placed[self.trunk_length :], walker.frames[self.trunk_depth :])
+        self.by_status.setdefault(key, []).append(haunt)
+        self._codes.update(frame[0].code for frame in placed)
+        self.good_through = min(code.good_through for code in self._codes)
+        self.status_at = max(self.status_at, placed[-1][3])
+        state_range = self._interpreter.status_ranges(self._state)[0]
+        self.size = self.status_at + state_range[1]
+        self.vector = pack_ranges([(status[CHUNK], self.status_at), state_range])
+
+    def renew(self, epoch: int) -> bool:
+        """Checks the code objects, whose entries have expired."""
+        if good := self._interpreter.codes.check(self._codes, epoch):
+            self.good_through = min(code.good_through for code in self._codes)
+        else:
+            self.drop()
+        return good
+
+    def drop(self) -> None:
+        self._forget()
+        self.trunk, self.in_step = b"", False
+
+    def _forget(self) -> None:
+        self.by_status.clear()
+        self._codes.clear()
+        self.vector, self.status_at = b"", 0
