@@ -11,6 +11,7 @@ from stackreel.sampler.cpython.live import LiveFrame, LiveFrames
 from stackreel.sampler.linux.maps import read_images
 from stackreel.sampler.linux.memory import Unreadable
 from stackreel.sampler.linux.process import Process
+from stackreel.sampler.linux.syscalls import RUNNING
 from stackreel.sampler.records import Frame
 from stackreel.sampler.roster import Roster
 from stackreel.sampler.thread import SKIPPED, Thread
@@ -57,7 +58,8 @@ class Scene:
 
     def is_asleep(self, thread: Thread) -> bool:
         """The same, and it has not even been woken."""
-        return self.read(thread, thread.syscall_fd, "syscall") == thread.syscall and self.is_still(thread)
+        line = self.read(thread, thread.syscall_fd, "syscall")
+        return line != RUNNING and thread.syscall in (line, b"") and self.is_still(thread)
 
     def read(self, thread: Thread, fd: int, name: str) -> bytes:
         try:

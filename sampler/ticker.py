@@ -34,7 +34,7 @@ _RUNNABLE_WITH_GIL = State(Activity.RUNNABLE, gil=True)
 _GIL_WAIT = Wait(State(Activity.GIL, "futex"))
 _STOPPED = Wait(State(Activity.STOPPED))
 
-_STATE_AGE = 0.19  # seconds; no thread's state gets older
+_STATE_AGE = 0.2  # seconds; no thread's state gets older
 _BATCH = 24  # copies decoded in one go; at low rates caches are cold, and a batch costs a third as much
 _STARVED_AFTER = 12_000_000  # nanoseconds; the scheduler counts a running thread's time more often
 _MAX_CACHED_WAITS = 2048
@@ -101,7 +101,7 @@ class Ticker:
             self._refresh_states(tick, changed)
         self._holder = 0
         if changed:
-            others = self._sample_haunts(tick, changed) if len(changed) <= self._waiting_limit else changed
+            others = self._sample_haunts(tick, changed)
             if others or self._active:
                 self._sample(tick, others, [])
         if len(roster.threads) > 1 and roster.gated and (late := roster.last_holder(self._holder, changed)):
@@ -196,7 +196,10 @@ class Ticker:
             return b""
 
     def _sample_haunts(self, tick: int, changed: list[Thread]) -> list[Thread]:
-        """Samples the threads that wait at a stack where they have waited before, and returns the others."""
+        """Samples the threads that wait at a stack where they have waited before, and returns the others.
+
+        That costs no more than classifying them would, so it uses up no limit.
+        """
         roster, regulars, others, vector = self._roster, [], [], b""
         for thread in changed:
             if (
@@ -400,7 +403,7 @@ class Ticker:
         calm = copier.interpreter.codes.is_calm(now) and now > self._roster.eager_until
         if copier.interpreter.counts_code:
             calm, self._epoch = calm and status[EPOCH] == self._epoch, status[EPOCH]
-        batch = min(_BATCH, int(_STATE_AGE * 1e9) // self._interval)
+        batch = min(_BATCH, int(_STATE_AGE * 1e9) // self._interval - 1)
         if not calm or tick - pending[0][0] >= batch - 1:
             thread.settle()
         busy = thread.runtime - runtime > 0.7 * (now - since) > 0

@@ -54,9 +54,13 @@ def bursts():
 def tenth():
     """199 threads that keep waking, and one that is in `rare` a tenth of the time, by its own count."""
 
-    def doze():
+    def naps():  # a wait in a generator is never recognised at a glance, so each takes a turn
         while True:
-            time.sleep(0.2)
+            yield time.sleep(0.2)
+
+    def doze():
+        for _ in naps():
+            pass
 
     def rare():
         burn(0.004)
