@@ -32,6 +32,7 @@ _COROUTINE = 0x80  # in co_flags
 class _Group:
     count: int
     oldest: int
+    serial: int  # of the oldest, which orders those that were first listed together
     task: Task
     name: str = ""
 
@@ -122,7 +123,7 @@ class TaskWatch:
                 if (identity := hash((each.task.address, each.name))) not in first_seen:
                     since = first_seen[identity] = self._first_seen.get(identity, now)
                     _add(groups, each, since)
-                    if each.was_named and len(named) < _MAX_NAMED // 2:
+                    if not each.serial and len(named) < _MAX_NAMED // 2:
                         named[each.task.coroutine] = each.task.address
             if len(first_seen) >= MAX_TASKS:
                 break
@@ -151,9 +152,10 @@ class TaskWatch:
 def _add(groups: dict[tuple[tuple[Site, ...], str], _Group], each: Suspended, since: int) -> None:
     if not each.chain:
         return
+    serial = each.serial
     if group := groups.get((each.chain, each.awaits)):
         group.count += 1
-        if since < group.oldest:
-            group.oldest, group.task = since, each.task
+        if since < group.oldest or (since == group.oldest and serial < group.serial):
+            group.oldest, group.serial, group.task = since, serial, each.task
     elif len(groups) < 8 * _MAX_GROUPS:
-        groups[each.chain, each.awaits] = _Group(1, since, each.task)
+        groups[each.chain, each.awaits] = _Group(1, since, serial, each.task)

@@ -10,6 +10,7 @@ import msgpack
 import pytest
 from support import TARGETS, VERSIONS, find_python, on_versions, require, wait_until
 
+from stackreel.config.errors import StackreelError
 from stackreel.daemon.interpreters import Interpreters, NoSuchProcess, NotPython, UnknownVersion
 from stackreel.sampler.cpython import finder
 from stackreel.sampler.cpython.finder import Finder, candidates, find_runtime
@@ -133,6 +134,18 @@ def test_a_binary_is_examined_once_and_other_programs_never(targets, monkeypatch
     assert len({runtime.python for runtime in asyncio.run(identify(*pythons))}) == 1
     # The program, and its library if it has one.
     assert 1 <= len(workers) <= 2
+
+
+def test_a_worker_that_cannot_start_is_no_verdict_on_the_binary(targets, monkeypatch):
+    process, own = targets.spawn(sys.executable, "-c", TELL), Finder()
+
+    def find(pid):
+        with monkeypatch.context() as patch, pytest.raises(StackreelError, match="check the installation"):
+            patch.setattr(sys, "executable", shutil.which("false"))
+            own.find(pid)
+        return own.find(pid)
+
+    assert_found(process, find)
 
 
 def test_a_process_that_is_gone(targets):

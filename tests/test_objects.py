@@ -9,8 +9,11 @@ from hypothesis import strategies as st
 from support import VERSIONS, on_versions
 
 from stackreel.sampler.cpython import names
+from stackreel.sampler.cpython.code import CodeCache
 from stackreel.sampler.cpython.finder import find_runtime
+from stackreel.sampler.cpython.live import LiveFrames
 from stackreel.sampler.cpython.objects import MAX_TEXT, Objects
+from stackreel.sampler.cpython.tasks import Task, TaskReader
 from stackreel.sampler.linux.memory import Memory, Unreadable
 
 
@@ -93,6 +96,9 @@ def test_garbage_is_unreadable_and_nothing_worse(data):
             objects.attributes,
             objects.entries,
         ]
+        tasks = TaskReader(LiveFrames(objects, CodeCache(objects), int), base)
+        starts = range(base, base + 4 * WORDS, 8)
+        assert len(tasks.follow([Task(at, at, at, at) for at in starts] + tasks.read(starts))) >= len(starts)
         for address in range(base, base + 4 * WORDS, 8):
             for read in (*readers, lambda at: objects.lookup(at, "key")):
                 with contextlib.suppress(Unreadable):

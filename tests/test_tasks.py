@@ -38,7 +38,7 @@ def check_groups(daemon, process):
         own = [name for name, file, _ in group["stack"] if file.endswith("task_scenes.py")]
         assert (group["count"], group["awaits"], own) == expected
     assert groups[LINES["await sleep"]]["oldest"] == "napper"
-    assert groups[LINES["await slots"]]["oldest"].startswith("Task-")
+    assert groups[LINES["await slots"]]["oldest"] == "Task-302"
 
     def running_tasks():
         rows = daemon.query("top", {"by": "task"}, pids=[process.pid])["rows"]

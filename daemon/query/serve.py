@@ -1,6 +1,5 @@
 """The worker's process. It parses what targets and agents wrote, so it first gives up every privilege."""
 
-import ctypes
 import gc
 import os
 import resource
@@ -15,25 +14,18 @@ from stackreel.config.errors import StackreelError
 from stackreel.daemon.query import table
 from stackreel.daemon.query.selection import Selection
 from stackreel.daemon.query.wire import ANSWER, ERROR, HEADER, PROGRESS, SUMMARIZE
+from stackreel.sampler.linux.privileges import drop_capabilities, lower_limit
 
 MAX_MEMORY = 2 << 30
 MAX_ANSWER = 256 << 20  # it passes through the daemon's memory
 _PROGRESS_EVERY = 0.2
-_PR_SET_PDEATHSIG, _PR_SET_NO_NEW_PRIVS = 1, 38
-_CAPABILITY_VERSION_3 = 0x20080522
 
 
 def drop_privileges() -> None:
-    """Keeps the user id, which owns the store. Emptying the permitted set empties the ambient one too."""
-    libc = ctypes.CDLL(None, use_errno=True)
-    header, no_capabilities = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0), (ctypes.c_uint32 * 6)()
-    if libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) or libc.capset(header, no_capabilities):
-        raise StackreelError(f"a query cannot drop its privileges: {os.strerror(ctypes.get_errno())}")
-    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    """Keeps the user id, which owns the store."""
+    drop_capabilities()
     os.nice(19)
-    _, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    limit = MAX_MEMORY if hard == resource.RLIM_INFINITY else min(hard, MAX_MEMORY)
-    resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+    lower_limit(resource.RLIMIT_DATA, MAX_MEMORY)
 
 
 def _send(kind: bytes, first: int, second: int = 0, body: bytes = b"") -> None:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 
 from stackreel.daemon.query.locks import too_old
-from stackreel.daemon.query.places import describe, is_own, library_path
+from stackreel.daemon.query.places import describe, library_path
 from stackreel.daemon.query.recording import Record, Recording
 from stackreel.daemon.query.selection import SECOND
 from stackreel.daemon.store.chunks import Process
@@ -86,7 +86,7 @@ def tasks(recording: Recording, limit: Annotated[int, msgspec.Meta(ge=1, le=10_0
             stack = record.chunk.stack[stack]
             if (group := groups.get((process.service, stack, awaits))) is None:
                 frames = recording.stacks.frames(stack)
-                group = groups[process.service, stack, awaits] = describe(frames) | {
+                group = groups[process.service, stack, awaits] = _describe_chain(frames) | {
                     "service": process.service,
                     "pids": [],
                     "awaits": _awaited(frames, awaits),
@@ -111,14 +111,19 @@ def tasks(recording: Recording, limit: Annotated[int, msgspec.Meta(ge=1, le=10_0
     }
 
 
+def _entry_to_asyncio(frames: Sequence[Frame]) -> int:
+    """Where the frames at the end of a chain that are asyncio's own begin."""
+    depth = len(frames)
+    while depth and library_path(frames[depth - 1].file).startswith("asyncio/"):
+        depth -= 1
+    return depth
+
+
+def _describe_chain(frames: Sequence[Frame]) -> dict[str, Any]:
+    return describe(frames[: _entry_to_asyncio(frames)] or frames) | {"stack": describe(frames)["stack"]}
+
+
 def _awaited(frames: Sequence[Frame], future: str) -> str:
-    """What the code that left asyncio's own asked for: `Event`, `sleep`, `StreamReader`, `Task`."""
-    if not future:
-        return _FUTURES[future]
-    entry = None
-    for frame in reversed(frames):
-        if is_own(frame) or not library_path(frame.file).startswith("asyncio/"):
-            break
-        if not frame.name.startswith("_") or not entry:
-            entry = frame
-    return entry.name.partition(".")[0].lstrip("_") if entry else _FUTURES.get(future, future)
+    """What the program asked asyncio for: `Event`, `sleep`, `StreamReader`, `Task`."""
+    names = [frame.name.partition(".")[0] for frame in frames[_entry_to_asyncio(frames) :]] if future else []
+    return next((name for name in names if not name.startswith("_")), _FUTURES.get(future, future))

@@ -4,6 +4,7 @@ Its standard input is the binary. For a deleted one it is the process's memory i
 argument lists the binary's mappings. It prints the fields of a `finder.Binary` as JSON.
 """
 
+import contextlib
 import io
 import json
 import os
@@ -15,6 +16,7 @@ from typing import Any
 from stackreel.sampler.cpython.runtime import SYMBOLS
 from stackreel.sampler.linux.elf import Elf, LoadedFile
 from stackreel.sampler.linux.maps import Mapping
+from stackreel.sampler.linux.privileges import drop_capabilities, lower_limit
 
 CPU_SECONDS = 5
 MEMORY = 512 << 20
@@ -45,20 +47,17 @@ def examine(elf: Elf) -> dict[str, Any]:
 
 
 def main() -> None:
-    for limit, value in {
-        resource.RLIMIT_CPU: CPU_SECONDS,
-        resource.RLIMIT_AS: MEMORY,
-        resource.RLIMIT_CORE: 0,
-    }.items():
-        hard = resource.getrlimit(limit)[1]
-        resource.setrlimit(limit, (value if hard == resource.RLIM_INFINITY else min(value, hard),) * 2)
-    try:
+    lower_limit(resource.RLIMIT_CPU, CPU_SECONDS)
+    lower_limit(resource.RLIMIT_AS, MEMORY)
+    lower_limit(resource.RLIMIT_CORE, 0)
+    with contextlib.suppress(OSError):  # only root can, and only root needs to
         os.setgroups([])
         os.setgid(NOBODY)
         os.setuid(NOBODY)
-    except OSError:
-        pass  # only root can, and only root needs to
-    if mappings := [Mapping(*fields) for fields in json.loads(sys.argv[1])]:
+    drop_capabilities()
+    mappings = [Mapping(*fields) for fields in json.loads(sys.argv[1])]
+    print(flush=True)  # whatever goes wrong from here on is the binary's doing
+    if mappings:
         elf = Elf(io.BufferedReader(LoadedFile(0, mappings)), loaded_at=mappings[0].start)
     else:
         elf = Elf(sys.stdin.buffer)

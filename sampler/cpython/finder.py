@@ -113,7 +113,7 @@ class Finder:
 
     def prepare(self, path: str) -> None:
         """Examines a program that the caller is about to start."""
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, StackreelError):
             self._binary_in(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
 
     def find(self, pid: int) -> Runtime:
@@ -178,6 +178,11 @@ class Finder:
                 worker = subprocess.run(command, stdin=source, capture_output=True, timeout=WORKER_SECONDS)
             except subprocess.TimeoutExpired:
                 return Binary({})  # the disk or the host is slow, which is no verdict on the file
+            if not worker.stdout:
+                cause = worker.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "it was killed"
+                raise StackreelError(
+                    f"the worker that examines binaries failed ({cause}); check the installation"
+                )
             if worker.returncode and loaded:
                 return Binary({})  # the process may have ended meanwhile
             if len(self._binaries) >= _MAX_BINARIES:

@@ -15,7 +15,7 @@ from stackreel.sampler.cpython.objects import word_at
 from stackreel.sampler.linux.memory import Unreadable
 
 MAX_TASKS = 100_000
-BATCH = 48  # tasks read between two ticks
+BATCH = 32  # tasks read between two ticks
 _MAX_CHAIN = 64
 _SET_SLICE = 1024
 _USUAL_COROUTINE = 320
@@ -51,8 +51,9 @@ class Suspended(NamedTuple):
     name: int | bytes  # its number or the start of its name; tells it from an earlier task at its address
 
     @property
-    def was_named(self) -> bool:
-        return isinstance(self.name, bytes) and not self.name.startswith(b"Task-")
+    def serial(self) -> int:
+        """The 7 of "Task-7", or 0 for a task that was given a name."""
+        return self.name if isinstance(self.name, int) else 0
 
 
 class TaskReader:
@@ -109,7 +110,7 @@ class TaskReader:
         self._native.clear()
         for addresses in self._addresses(thread_states):
             self._live.refresh()
-            yield self._follow(self.read(addresses))
+            yield self.follow(self.read(addresses))
 
     def _addresses(self, thread_states: Sequence[int]) -> Iterator[list[int]]:
         layout, memory = self._objects.layout, self._objects.memory
@@ -184,7 +185,7 @@ class TaskReader:
         waiter = fields.get("_fut_waiter", none)
         return [Task(address, fields["_coro"], fields["_name"], 0 if waiter == none else waiter)]
 
-    def _follow(self, tasks: list[Task]) -> list[Suspended]:
+    def follow(self, tasks: list[Task]) -> list[Suspended]:
         """Goes down all the chains together, with one read for each level."""
         objects = self._objects
         layout, gather = objects.layout, objects.memory.gather
@@ -213,11 +214,11 @@ class TaskReader:
         ]
 
     def _essence(self, name: bytes) -> int | bytes:
-        """An int's lowest digit, or a str's first characters."""
         layout = self._objects.layout
         if word_at(name, layout.object_type) == self._objects.symbols["PyLong_Type"]:
             return word_at(name, layout.int_digits) & 0xFFFFFFFF
-        return name[layout.str_ascii_data :][: word_at(name, layout.str_length)]
+        text = name[layout.str_ascii_data :][: word_at(name, layout.str_length)]
+        return int(text[5:]) if text.startswith(b"Task-") and text[5:].isdigit() else text
 
     def _step(self, address: int, data: bytes | None, chain: list[Site]) -> int:
         """Adds a coroutine's place to its chain, and returns the next coroutine, if there is one."""
