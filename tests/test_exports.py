@@ -56,6 +56,9 @@ def reel(tmp_path_factory):
     )
     inner = [(100, at + 400 * MS, at + 450 * MS, took, False, False)]
     made.record("contention", key, 2, "Lock", "", 5 * MS, inner, [(0, *inner[0][1:3], 0, 0, 0, 0)])
+    span, later = (at + 750 * MS, at + 900 * MS), at + 800 * MS
+    queued, overtook = [(101, *span, waits, False, False)], [(100, later, span[1], took, 0, 0, 0)]
+    made.record("contention", key, 3, "Lock", "QUEUE", 5 * MS, queued, overtook)
     made.record(Kind.SUSPENSIONS, key, at, [199_990, 100, 40, 850_000, 101, 25])
     made.record(Kind.GAP, None, at - 500 * MS, at, "the disk was full")
     return made.save(tmp_path_factory.mktemp("exports"))
@@ -170,12 +173,13 @@ def test_perfetto_has_an_arrow_from_holder_to_waiter(sql):
     assert slices(sql, "holder: contention") == [
         (0, "holds RATES", 300 * MS, 390 * MS),
         (1, "waits for a Lock", 400 * MS, 50 * MS),  # whose holder is unknown, so there is no arrow
+        (0, "holds QUEUE", 800 * MS, 100 * MS),
     ]
-    assert slices(sql, "waiter: contention") == [(0, "waits for RATES", 300 * MS, 400 * MS)]
+    assert slices(sql, "waiter: contention")[:1] == [(0, "waits for RATES", 300 * MS, 400 * MS)]
     assert sql(
         "select a.name as source, b.name as target, extract_arg(a.arg_set_id, 'args.line') as line "
         "from flow join slice a on slice_out = a.id join slice b on slice_in = b.id"
-    ) == [("holds RATES", "waits for RATES", 10)]
+    ) == [("holds RATES", "waits for RATES", 10), ("holds QUEUE", "[end of the wait]", 10)]
 
 
 def test_perfetto_shows_suspensions_and_gaps(sql):

@@ -7,7 +7,7 @@ named tracks, each written as a thread of its own, and a slice that does not nes
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from stackreel.config.errors import StackreelError, printable
@@ -20,7 +20,7 @@ _FIRST_MADE_UP_ID = 10_000_000  # above any id that the kernel gives out
 _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Slice:
     """Its end may be moved until the trace is written."""
 
@@ -29,6 +29,7 @@ class Slice:
     end: int
     category: str
     details: Mapping[str, Any] | None
+    track: "list[Slice]"
     place: str = ""  # its pid and tid in JSON, once it has them
 
 
@@ -61,12 +62,18 @@ class Trace:
             )
         if thread.name or thread.key not in self._threads:
             self._threads[thread.key] = thread
-        added = Slice(name, start, max(start, end), category or track, details)
-        self._tracks[thread.process, thread.tid, track].append(added)
+        slices = self._tracks[thread.process, thread.tid, track]
+        added = Slice(name, start, max(start, end), category or track, details, slices)
+        slices.append(added)
         return added
 
     def arrow(self, source: Slice, target: Slice, name: str) -> None:
         """`target` has no slices inside it, and ends after `source` begins."""
+        if source.start > target.start:
+            # Perfetto points every arrow at the slice that began later, so this one needs a later head.
+            start = max(target.start, target.end - 1)
+            target = replace(target, name="[end of the wait]", start=start, details=None)
+            target.track.append(target)
         self._arrows.append((source, target, name))
 
     def write(self) -> str:
