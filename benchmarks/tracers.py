@@ -9,6 +9,7 @@ import argparse
 import json
 import os
 import shutil
+import signal
 import statistics
 import subprocess
 import sys
@@ -69,19 +70,20 @@ def traced(daemon, worker, times, **options):
 
 
 def compare(daemon, ours, plain, program, times, rounds):
-    def agent(**options):
-        return ours, lambda: traced(daemon, ours, times, **options)[0]
+    def agent(times=times, **options):
+        return ours, lambda: traced(daemon, ours, times, **options)[0] / times
 
-    def peer(name="viztracer", **options):
-        return plain, lambda: plain.run(times, peer=name, **options)[0]
+    def peer(name="viztracer", times=times, **options):
+        return plain, lambda: plain.run(times, peer=name, **options)[0] / times
 
     cells = {
         "cProfile": peer("cprofile"),
         "VizTracer": peer(),
         "all": agent(calls="all"),
         "ring": agent(calls="ring"),
-        "VizTracer, long": peer(min_duration=10_000, ignore_c_function=True),
-        "long": agent(calls="long"),
+        # Longer runs, since a few percent cannot be told from noise in a short one.
+        "VizTracer, long": peer(times=3 * times, min_duration=10_000, ignore_c_function=True),
+        "long": agent(3 * times, calls="long"),
         "locks": agent(locks=True),
     }
     recorded = {}
@@ -99,7 +101,7 @@ def compare(daemon, ours, plain, program, times, rounds):
     for _ in range(rounds):
         for name, (worker, run) in cells.items():
             before, seconds, after = worker.run(brief)[0], run(), worker.run(brief)[0]
-            added[name].append(seconds / times / (min(before, after) / brief) - 1)
+            added[name].append(seconds / (min(before, after) / brief) - 1)
     added = {name: statistics.median(values) for name, values in added.items()}
 
     def row(name, rival, goal, note=""):
@@ -146,6 +148,7 @@ def main():
     if not (peers := arguments.peers.resolve()).joinpath("venv/bin/viztracer").exists():
         sys.exit(f"{peers} has no VizTracer; run benchmarks/install-peers.sh")
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the daemon is stopped too
     print_row("program", "trace", "adds", "beside", "which adds", "ratio", "asked for")
     print_row(*["---"] * 7)
     for program in arguments.programs or MODULES:

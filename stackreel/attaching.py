@@ -22,7 +22,7 @@ from stackreel.sampler.cpython.runtime import Runtime
 from stackreel.sampler.linux.hold import CannotHold, held
 from stackreel.sampler.linux.memory import Memory, Unreadable
 
-PATIENCE = 5.0  # seconds for a thread to reach a point at which it can run the script
+PATIENCE = 3.0  # seconds for a thread to reach a point at which it can run the script
 _MAX_THREADS = 100_000
 _THREADS_ASKED = 64
 _PLEASE_STOP = 1 << 5  # in a thread's eval breaker

@@ -39,7 +39,6 @@ class Traced:
         return json.loads(self.process.stdout.readline())
 
     def start(self, duration=100, **options):
-        self.daemon.wait_for(self.pid)
         with self.daemon.client() as client:
             return client.start_trace(duration, pids=[self.pid], **{"rate": 100} | options)["name"]
 

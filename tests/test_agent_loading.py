@@ -19,7 +19,6 @@ def daemon(tmp_path_factory):
 
 
 def why_not(daemon, target, *options):
-    daemon.wait_for(target.pid)
     arguments = "--pid", target.pid, "--duration", "9s", "--socket", daemon.socket
     return refusal("trace", "start", *arguments, *options)
 

@@ -25,11 +25,11 @@ def target(targets, daemon):
 def test_counts_equal_cprofiles(targets, daemon, version):
     target = Traced(targets, daemon, version)
     with target.trace(calls="all") as name:
-        theirs = target.play("counted")
+        # Without a GIL, cProfile can crash a threaded program.
+        theirs = target.play("threaded" if version.endswith("t") else "counted")
     rows = calls_in(top(daemon, name))
-    # Without a GIL, cProfile's own counters race. The program's counts do not depend on the version.
-    if not version.endswith("t"):
-        assert {function: rows[function]["calls"] for function in theirs} == theirs
+    assert {function: rows[function]["calls"] for function in theirs} == theirs
+    assert len(theirs) > 9 or version.endswith("t")
     assert [rows[each]["calls"] for each in ("fibonacci", "failing", "brief")] == [120 * 109, 120 * 5, 30]
     # Every entry has met its exit, except for the calls that were on the stack all along.
     assert {function for function, row in rows.items() if row["at_least"]} == {"<module>", "converse"}
@@ -104,7 +104,7 @@ def test_exceptions_from_a_signal_handler_leave_calls_paired(target, daemon):
     with target.trace(calls="all") as name:
         target.play("alarmed")
     answer = daemon.query("slow", {"threshold": 290_000, "limit": 1000}, trace=name)
-    (fetch,) = [call for call in answer["longest"] if call["called"] == "fetch"]
+    (fetch,) = [call for call in answer["longest"] if call["called"] == "fetch" and call["exact"]]
     assert [caller for caller, _ in fetch["callers"]] == ["<module>", "converse", "alarmed", "handler"]
 
 
@@ -149,7 +149,6 @@ def test_a_file_and_a_perfetto_trace_have_the_calls(target, daemon, tmp_path):
 
 
 def test_a_thousand_traces_leave_nothing_behind(target, daemon):
-    daemon.wait_for(target.pid)
     kinds = [{"calls": "all"}, {"calls": "ring"}, {"calls": "long"}, {"calls": "all", "modules": ["traced"]}]
 
     def cycle(times):

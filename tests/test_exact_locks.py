@@ -114,5 +114,5 @@ def test_perfetto_draws_an_arrow_from_holder_to_waiter(targets, daemon):
             " join slice a on a.id = slice_out join slice b on b.id = slice_in"
             " where b.name = 'waits for RATES_LOCK' and b.category = 'locks'"
         )
-        assert arrows == [("holder: locks", "releases RATES_LOCK", "by_with: locks", "waits for RATES_LOCK")]
+        assert arrows == [("holder: locks", "holds RATES_LOCK", "by_with: locks", "waits for RATES_LOCK")]
         assert sql("select depth from slice where category = 'calls' and name = 'in_threads'") == [(3,)]

@@ -96,7 +96,7 @@ def add_locks(recording: Recording, trace: Trace) -> None:
             longest.add(session, thread, chosen)
     longest.trim()
     names = {(session, thread.tid): thread.label for _, session, thread, _ in longest.kept}
-    holds: defaultdict[tuple[Session, float], list[tuple[Thread, LockRow]]] = defaultdict(list)
+    holds: defaultdict[tuple[Session, float], list[Slice]] = defaultdict(list)
     waits = []
     for _, session, thread, row in reversed(longest.kept):
         frame, name = session.frame(row.place), lock_name(session, row.place)
@@ -105,9 +105,9 @@ def add_locks(recording: Recording, trace: Trace) -> None:
         if row.kind == wire.HOLD:
             if not row.flags & wire.UNFINISHED:
                 details["released at"] = "{0.file}:{0.line}".format(session.frame(row.other))
-            trace.add(thread, "locks", f"holds {name}", row.start, row.end, details)
+            piece = trace.add(thread, "locks", f"holds {name}", row.start, row.end, details)
             if not row.flags & wire.NESTED:
-                holds[session, row.lock].append((thread, row))
+                holds[session, row.lock].append(piece)
             continue
         if row.other:
             details["owner"] = names.get((session, int(row.other)), f"thread {row.other:.0f}")
@@ -115,25 +115,13 @@ def add_locks(recording: Recording, trace: Trace) -> None:
         waits.append(
             (session, row, trace.add(thread, "locks", f"{verb} {name}", row.start, row.end, details))
         )
-    for some in holds.values():
-        some.sort(key=lambda hold: (hold[1].start, hold[1].end))
-
-    # Perfetto ties an arrow to the slice that began last, which may be a shorter hold inside this one.
-    def mark_end(key: tuple[Session, Thread, LockRow]) -> Slice:
-        session, thread, hold = key
-        verb = "still holds" if hold.flags & wire.UNFINISHED else "releases"
-        name = f"{verb} {lock_name(session, hold.place)}"
-        return trace.add(thread, "locks", name, max(hold.start, hold.end - 1), hold.end)
-
-    ends = Memo(mark_end)
+    for pieces in holds.values():
+        pieces.sort(key=lambda piece: (piece.start, piece.end))
     for session, row, piece in waits:
-        # From the last hold that began before the wait ended. A wait that failed was not ended by it.
-        some = holds.get((session, row.lock), [])
-        index = bisect.bisect_left(some, row.end, key=lambda hold: hold[1].start)
-        if index and some[index - 1][1].end >= row.start:
-            thread, hold = some[index - 1]
-            if hold.end > row.end:
-                hold = hold._replace(end=row.end, flags=wire.UNFINISHED)
-            trace.arrow(ends[session, thread, hold], piece, "lock")
+        # From the last hold that began before the wait ended.
+        pieces = holds.get((session, row.lock), [])
+        index = bisect.bisect_left(pieces, row.end, key=lambda piece: piece.start)
+        if index and pieces[index - 1].end >= row.start:
+            trace.arrow(pieces[index - 1], piece, "lock")
     conclude(recording, sessions)
     longest.note(trace, sessions, "holds and waits")

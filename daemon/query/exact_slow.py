@@ -78,7 +78,7 @@ class ExactSlow:
         before = bisect.bisect(calls, start + length // 2, key=lambda call: call.start)
         for call in calls[max(0, before - 8) : before][::-1]:
             shared = min(call.end, start + length) - max(call.start, start)
-            if 2 * shared >= length and call.frame.name in (found["called"], found["function"]):
+            if 2 * shared >= min(length, call.length) and call.frame.name in (found["called"], found["function"]):
                 # Samples add what the agent does not know: the line, and what the thread did there.
                 if not call.sampled or length > call.sampled["length"]:
                     call.sampled = found

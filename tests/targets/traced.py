@@ -84,14 +84,17 @@ def mixed():
     asyncio.run(cancelling())
 
 
-def counted():
-    """cProfile watches the same calls as the agent."""
-    profile = cProfile.Profile(builtins=False)
-    profile.enable()
+def threaded():
     in_threads(mixed, mixed, mixed)
     for _ in range(30):
         in_threads(brief)
-    profile.disable()
+    return {}
+
+
+def counted():
+    """cProfile watches the same calls as the agent."""
+    profile = cProfile.Profile(builtins=False)
+    profile.runcall(threaded)
     return {
         entry.code.co_qualname: entry.callcount
         for entry in profile.getstats()
