@@ -57,7 +57,7 @@ def summary_path(chunks: list[ChunkFile]) -> str:
 
 
 def plan_folder(folder: str, since: int, until: int, summaries: bool) -> Iterator[Source]:
-    chunks = [chunk for chunk in list_chunks(folder) if chunk.overlaps(since, until)]
+    chunks = [chunk for chunk in list_chunks(folder) if chunk.overlaps(since + 1, until - 1)]
     return plan(chunks, since, until, len(chunks) if summaries else 0)
 
 
