@@ -29,6 +29,7 @@ LONGEST_PAUSE = 32  # seconds between looks at an old process
 _LOOKS_PER_AGE = 16
 _SETTLING = 8  # seconds in which a process may still change its title, user or cgroup
 _YOUNG = 0.9
+_LOADING = 0.1
 
 
 @dataclass(slots=True, eq=False)
@@ -89,7 +90,7 @@ class Discovery:
                 if candidate.target not in self._targets:
                     candidate.target = None
                 if not candidate.stat.kernel:
-                    candidate.libraries = None
+                    candidate.libraries, candidate.service = None, ""
                     self._start_examining(candidate)
 
     def stop(self) -> None:
@@ -112,9 +113,11 @@ class Discovery:
                 self._start_examining(candidate)
         elif not (known.watched or known.examining or stat.kernel):
             before, known.stat = known.stat, stat
+            if time.monotonic() < known.aside_until and before.same_program(stat):
+                return self._look_later(known)
             if stat.image != before.image:
-                known.libraries = None
-            elif time.monotonic() < known.aside_until or not self._may_have_changed(known, before):
+                known.libraries, known.service = None, ""
+            elif not self._may_have_changed(known, before):
                 return self._look_later(known)
             self._start_examining(known)
         return None
@@ -139,7 +142,8 @@ class Discovery:
     def _start_examining(self, candidate: Candidate) -> None:
         if candidate.examining:
             candidate.examining.cancel()
-        candidate.examining = asyncio.create_task(self._examine(candidate))
+        if not self._stopped:
+            candidate.examining = asyncio.create_task(self._examine(candidate))
 
     async def _examine(self, candidate: Candidate) -> None:
         pid = candidate.stat.pid
@@ -156,8 +160,21 @@ class Discovery:
             candidate.problem = "Stackreel failed to examine it; report the error in the daemon's log"
             candidate.aside_until = time.monotonic() + 600
         candidate.examining = None
-        if not candidate.watched:
+        if not candidate.watched and self._may_become_target(candidate):
             self._look_later(candidate)
+
+    def _may_become_target(self, candidate: Candidate) -> bool:
+        if self._targets and not candidate.target:
+            return not all(target.pid or target.parent for target in self._targets) or self._is_named(
+                candidate.stat
+            )
+        return not (
+            naming.is_stackreel(candidate.program)
+            and os.getpid() in (candidate.stat.pid, candidate.stat.parent)
+        )
+
+    def _is_named(self, stat: Stat) -> bool:
+        return any(target.pid == stat.pid or target.parent == stat.parent for target in self._targets)
 
     async def _enroll_if_python(self, candidate: Candidate) -> None:
         stat = candidate.stat
@@ -167,18 +184,17 @@ class Discovery:
         if parent and parent.examining:
             await asyncio.wait([parent.examining])
         inherited = candidate.target or (parent.target if parent else None)
-        if self._eager and not (
-            inherited or any(t.pid == stat.pid or t.parent == stat.parent for t in self._targets)
-        ):
+        if self._eager and not (inherited or self._is_named(stat)):
             return
         description = await asyncio.get_running_loop().run_in_executor(
             self._threads, procfs.describe, stat.pid
         )
         candidate.target = self._choose_target(stat, description, inherited)
         candidate.program = naming.program_name(description.arguments)
-        candidate.service = parent.service if parent else ""
+        candidate.service = candidate.service or (parent.service if parent else "")
         candidate.problem = ""
-        resembles = naming.looks_like_python(description.arguments)
+        forked = bool(parent and parent.watched and parent.stat.image[1:] == stat.image[1:])
+        resembles = forked or naming.looks_like_python(description.arguments)
 
         if naming.is_stackreel(candidate.program) and not (
             candidate.target and candidate.target.pid == stat.pid
@@ -190,7 +206,7 @@ class Discovery:
                 self._recorder.disenroll(candidate.watched)
                 candidate.watched = None
         # In a storm of short-lived processes, only those that last a second are worth their cost.
-        elif self._eager or stat.age > _YOUNG or self._young.take():
+        elif self._eager or stat.age > _YOUNG or not resembles or self._young.take():
             await self._identify(candidate, description, resembles)
 
     def _choose_target(self, stat: Stat, description: Description, inherited: Target | None) -> Target | None:
@@ -208,6 +224,8 @@ class Discovery:
                 candidate.libraries = libraries
             elif isinstance(error, NoPermission) or candidate.stat.age > _YOUNG:
                 candidate.problem = str(error)
+            else:  # the loader is still at work
+                asyncio.get_running_loop().call_later(_LOADING, self._look, pid)
             return
         except NoSuchProcess:
             raise

@@ -8,11 +8,12 @@ from collections.abc import Callable
 
 from stackreel.config.errors import StackreelError, explain
 from stackreel.daemon import worker
+from stackreel.daemon.query.selection import SECOND
 from stackreel.daemon.store import retention
 from stackreel.daemon.store.blocks import Clock
 from stackreel.daemon.store.closing import close_chunk, remove_leftovers
 from stackreel.daemon.store.paths import ChunkFile, find_chunks, list_chunks, list_owners, owner_folder
-from stackreel.daemon.store.writing import SECOND, Store
+from stackreel.daemon.store.writing import Store
 from stackreel.sampler.records import Gap
 
 log = logging.getLogger(__name__)

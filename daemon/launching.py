@@ -8,14 +8,20 @@ command's orphans, which thus stay in the tree that is followed.
 import contextlib
 import ctypes
 import errno
+import glob
 import os
 import resource
+import shutil
 import signal
 import socket
 import struct
+import sys
 from typing import NoReturn
 
+from stackreel.daemon.naming import looks_like_python
+
 _PR_SET_CHILD_SUBREAPER = 36
+_SMALLEST_INTERPRETER = 1 << 20
 _NUMBER = struct.Struct("i")
 
 
@@ -23,7 +29,7 @@ class Launcher:
     """The keeper sends its own pid, waits for a byte, then sends the command's pid and its wait status."""
 
     def __init__(self, command: list[str]) -> None:
-        self._command = command
+        self.command = command
         self._file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
         self.channel, self._keepers_end = socket.socketpair()
         # The command gets every descriptor that this process was given, as it would from a shell.
@@ -47,7 +53,7 @@ class Launcher:
         """The command's pid."""
         self.channel.send(b"g")
         if (pid := self.receive() or -errno.ECHILD) < 0:
-            raise OSError(-pid, os.strerror(-pid), self._command[0])
+            raise OSError(-pid, os.strerror(-pid), self.command[0])
         return pid
 
     def receive(self) -> int | None:
@@ -70,7 +76,7 @@ class Launcher:
         channel.send(_NUMBER.pack(os.getpid()))
         if channel.recv(1):
             try:
-                pid = os.posix_spawnp(self._command[0], self._command, os.environ, setsigmask=blocked)
+                pid = os.posix_spawnp(self.command[0], self.command, os.environ, setsigmask=blocked)
             except OSError as error:
                 channel.send(_NUMBER.pack(-(error.errno or errno.ENOEXEC)))
             else:
@@ -79,6 +85,20 @@ class Launcher:
                     pass
                 channel.send(_NUMBER.pack(ended[1]))
         os._exit(0)
+
+
+def likely_interpreter(command: list[str]) -> list[str]:
+    """The executable, and its library if it has one, of the Python that a command will probably run."""
+    words = command[:8]
+    with contextlib.suppress(OSError), open(shutil.which(command[0]) or "", "rb") as file:
+        if file.read(2) == b"#!":
+            words = os.fsdecode(file.readline(256)).split()
+    found = (shutil.which(word) for word in words if looks_like_python([word]))
+    path = os.path.realpath(next(filter(None, found), sys.executable))
+    if os.path.getsize(path) > _SMALLEST_INTERPRETER:
+        return [path]
+    folder, name = map(glob.escape, os.path.split(path))
+    return [path, *glob.glob(f"{folder}/../lib*/lib{name}.so.1.0")[:1]]
 
 
 def _is_memfd(descriptor: int) -> bool:

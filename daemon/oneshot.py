@@ -21,7 +21,7 @@ from stackreel.daemon.claims import raise_file_limit
 from stackreel.daemon.discovery import Discovery
 from stackreel.daemon.housekeeping import close_ended
 from stackreel.daemon.interpreters import NoSuchProcess, NotPython
-from stackreel.daemon.launching import Launcher
+from stackreel.daemon.launching import Launcher, likely_interpreter
 from stackreel.daemon.recorder import Recorder, plan_of
 from stackreel.daemon.store.paths import find_chunks, list_owners
 from stackreel.daemon.store.writing import Store
@@ -100,9 +100,9 @@ class _Session:
             self._loop.add_signal_handler(number, self._end)
 
     async def launch(self, launcher: Launcher) -> None:
-        # Examining a binary takes longer than many a script, and the command most often uses this one.
-        with contextlib.suppress(StackreelError):
-            await asyncio.gather(self._recorder.drain(), self._discovery.interpreters.identify(os.getpid()))
+        # Examining an interpreter's binary takes longer than many a script runs.
+        prepared = map(self._discovery.interpreters.prepare, likely_interpreter(launcher.command))
+        await asyncio.gather(self._recorder.drain(), *prepared)
         await self._discovery.settle(5)
         # The terminal sends these to the command as well, which decides whether they end it.
         for number in (signal.SIGINT, signal.SIGQUIT):

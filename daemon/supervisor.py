@@ -1,6 +1,7 @@
 """One life of the sampler's process: its pipes, and the target that it is working on."""
 
 import asyncio
+import ctypes
 import os
 import subprocess
 import sys
@@ -13,6 +14,9 @@ import msgpack
 from stackreel.sampler.protocol import Command
 
 _READ_SIZE = 64 << 10
+_MFD_CLOEXEC = 1
+
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class SamplerProcess:
@@ -24,7 +28,10 @@ class SamplerProcess:
                 before_exec()
             os.setpgid(0, 0)
 
-        self._current = os.memfd_create("current-target")
+        # Builds of Python made for an old C library, such as conda's, have no os.memfd_create.
+        self._current: int = _libc.memfd_create(b"current-target", _MFD_CLOEXEC)
+        if self._current < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         try:
             os.ftruncate(self._current, 8)
             # A process group of its own keeps Ctrl-C away, so that the last records can still be taken.

@@ -9,9 +9,7 @@ A client serves one thread at a time. Every failure is a StackreelError.
 
 import contextlib
 import os
-import select
 import socket
-import struct
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, cast
 
@@ -96,17 +94,11 @@ class Client:
 
     def stop(self) -> None:
         """Stops the daemon, and returns once it has written everything and ended."""
-        pid = struct.unpack("iII", self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
-        with contextlib.ExitStack() as stack:
-            ends: list[Any] = [self._socket]
-            # The peer is systemd if it made the socket, and has no pid here if it is in another namespace.
-            if pid == self.status()["pid"]:
-                with contextlib.suppress(OSError):
-                    ends = [os.pidfd_open(pid)]
-                    stack.callback(os.close, ends[0])
-            self.call("stop")
-            if not select.select(ends, [], [], 2 * self._timeout)[0]:
-                raise StackreelError("the daemon is still stopping; its log may say what it waits for")
+        self.call("stop")
+        try:
+            self._socket.recv(1)  # the connection ends with the daemon's process
+        except TimeoutError:
+            raise StackreelError("the daemon is still stopping; its log may say what it waits for") from None
 
     def call(
         self, method: str, arguments: Mapping[str, Any] | None = None, progress: Progress | None = None

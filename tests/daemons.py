@@ -1,6 +1,7 @@
 """Real daemons on temporary sockets and folders, and recordings made without one."""
 
 import contextlib
+import ctypes
 import json
 import os
 import shutil
@@ -17,6 +18,9 @@ from support import STACKREEL, wait_until
 from stackreel.client import Client, StackreelError
 from stackreel.daemon.store.blocks import split_blocks
 from stackreel.daemon.store.paths import find_chunks, list_owners
+
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to be other users or to mount")
 
@@ -74,6 +78,11 @@ def ask(target, order):
     return int(target.stdout.readline())
 
 
+def _end_with_parent():
+    """So that a test run which is killed leaves no daemon behind."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0)
+
+
 class Daemon:
     """Records only the children of the test's process, and theirs, unless `settings` has [[targets]].
 
@@ -103,7 +112,9 @@ class Daemon:
     def start(self):
         command = [*self._prefix, STACKREEL, "daemon", "--config", self.config]
         with open(self.log, "a") as log:
-            self.process = subprocess.Popen(command, stderr=log, process_group=0, **self._options)
+            self.process = subprocess.Popen(
+                command, stderr=log, process_group=0, preexec_fn=_end_with_parent, **self._options
+            )
         wait_until(self.answers, 60)
         return self
 

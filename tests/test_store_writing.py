@@ -1,11 +1,9 @@
 """The store's writer, closing and retention, on real files and with no sampler."""
 
-import asyncio
 import os
 import shutil
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -23,7 +21,7 @@ OWNER = 7
 
 
 @pytest.fixture
-def store(tmp_path):
+async def store(tmp_path):
     return Store(Storage(str(tmp_path), max_age=86400 * 7, max_size=1 << 30, chunk_duration=10**9))
 
 
@@ -89,10 +87,9 @@ async def test_a_crash_while_closing_counts_nothing_twice(store, monkeypatch, st
 
 
 async def test_a_slow_disk_costs_bounded_memory_and_leaves_a_gap(store):
-    asyncio.get_running_loop().set_default_executor(disk := ThreadPoolExecutor(1))
     await drain(store, 0)
     stalled = threading.Event()
-    disk.submit(stalled.wait, 30)
+    store.disk.run_in_executor(None, lambda: stalled.wait(30))
     size = writing.MAX_BACKLOG // 4
     for number in range(1, 50):
         await drain(store, number, b"x" * size, wait=0)
@@ -102,7 +99,7 @@ async def test_a_slow_disk_costs_bounded_memory_and_leaves_a_gap(store):
     assert await drain(store, 50)
     assert notes(store) == [[0, 1, 2, 3, 4], [50]]
     [], [(process, start, end, reason)] = found(store, "gap")
-    assert (process, reason) == (None, "the disk was too slow") and start < end
+    assert (process, reason) == (None, "the store's disk is too slow") and start < end
     await store.close(5)
 
 

@@ -7,9 +7,8 @@ from collections.abc import Iterable
 
 from stackreel.daemon.store.blocks import FRAME_SIZE, clock_of, split_blocks
 from stackreel.daemon.store.paths import PARTIAL, ChunkFile, list_chunks, list_names
-from stackreel.daemon.store.writing import sync_folder
 
-_LEVEL = 12
+_LEVEL = 15  # 19 saves 1% more for nearly three times the CPU
 
 
 def close_chunk(chunk: ChunkFile) -> ChunkFile | None:
@@ -47,6 +46,14 @@ def write_whole(path: str, parts: Iterable[bytes]) -> None:
         remove(path + PARTIAL)
         raise
     sync_folder(os.path.dirname(path))
+
+
+def sync_folder(folder: str) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def remove_leftovers(folder: str) -> None:

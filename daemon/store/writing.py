@@ -5,29 +5,28 @@ limit, and are tried again at each commit. Past the limit they are dropped and a
 """
 
 import asyncio
-import contextlib
 import logging
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Container, Iterable
-from typing import TYPE_CHECKING, NamedTuple
-
-import aiofiles
+from typing import NamedTuple
 
 from stackreel.config.settings import Storage
+from stackreel.daemon.query.selection import SECOND
 from stackreel.daemon.store.blocks import Clock, pack_block, pack_header, pack_record
+from stackreel.daemon.store.disk import DiskThread
+from stackreel.daemon.store.open_chunk import OpenChunk
 from stackreel.daemon.store.paths import ChunkFile, owner_folder
 from stackreel.sampler.records import Gap, Kind
 
-if TYPE_CHECKING:
-    from aiofiles.threadpool.binary import AsyncFileIO
-
 log = logging.getLogger(__name__)
 
-SECOND = 1_000_000
 SYNC_INTERVAL = 25 * SECOND
 MAX_CHUNK_SIZE = 16 << 20
 MAX_BACKLOG = 4 << 20  # bytes, shared equally among owners
+_SLOW = 3 * SECOND
+_TOO_SLOW = "the store's disk is too slow"
 _CLOCK_STEP = SECOND // 10
 
 
@@ -35,68 +34,6 @@ class Loss(NamedTuple):
     start: int  # wall time
     end: int
     reason: str
-
-
-def sync_folder(folder: str) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-class OpenChunk:
-    def __init__(self, file: ChunkFile, ends_at: int) -> None:
-        self.file = file
-        self.ends_at = ends_at
-        self.ended = False
-        self.unwritten = bytearray()
-        self.written = 0
-        self._synced = 0
-        self._output: AsyncFileIO | None = None
-
-    async def write(self) -> None:
-        """After a failure the same bytes go to the same place again, so a retry leaves no trace."""
-        try:
-            if self._output is None:
-                self._output = await aiofiles.open(self.file.path, "wb", buffering=0, opener=self._open)
-            count = await self._output.write(bytes(self.unwritten))
-        except OSError:
-            await self._close_output()
-            raise
-        self.written += count
-        del self.unwritten[:count]
-
-    async def sync(self) -> None:
-        if self.written != self._synced:
-            await asyncio.to_thread(self._sync)
-
-    async def close(self) -> None:
-        await self._close_output()
-        await self.sync()
-
-    def _open(self, path: str, flags: int) -> int:
-        os.makedirs(self.file.folder, 0o700, exist_ok=True)
-        descriptor = os.open(path, flags & ~os.O_TRUNC | os.O_NOFOLLOW, 0o600)
-        os.lseek(descriptor, self.written, os.SEEK_SET)
-        return descriptor
-
-    def _sync(self) -> None:
-        written = self.written
-        try:
-            with open(self.file.path, "rb", buffering=0) as file:
-                os.fdatasync(file)
-            if not self._synced:
-                sync_folder(self.file.folder)
-            self._synced = written
-        except OSError:  # someone deleted the file, or the disk has lost part of it
-            self.ends_at = 0
-
-    async def _close_output(self) -> None:
-        output, self._output = self._output, None
-        if output:
-            with contextlib.suppress(OSError):
-                await output.close()
 
 
 class Stream:
@@ -111,6 +48,7 @@ class Stream:
         self.problem = ""
         self.written = 0
         self.writer: asyncio.Task[None] | None = None
+        self.behind_since = 0  # monotonic; 0 while the writer keeps up
 
     @property
     def backlog(self) -> int:
@@ -131,6 +69,8 @@ class Store:
         self.losses: deque[tuple[int, Loss]] = deque(maxlen=256)  # the latest, each with its owner
         self.stepped_at: int | None = None  # monotonic time of the wall clock's latest step
         self.on_chunk_ended: Callable[[], None] = lambda: None
+        self.disk = DiskThread()
+        self._flushing = 0
         self._began = self._previous = Clock.now()
         self._sync_at = self._began.monotonic + SYNC_INTERVAL
         self._syncing: asyncio.Task[None] | None = None
@@ -142,6 +82,7 @@ class Store:
 
     def begin_block(self) -> list[int]:
         """Ends the chunks that are due. Returns the owners whose next records must define all they use."""
+        self.disk.collect()
         self._began = now = Clock.now()
         if abs(step := now.offset - self._previous.offset) > _CLOCK_STEP:
             self._note_step(step)
@@ -158,18 +99,25 @@ class Store:
         return fresh
 
     def commit(self, records: Iterable[tuple[int, bytes]], full: Container[int] = ()) -> Clock:
-        monotonic = Clock.now().monotonic
+        monotonic = time.monotonic_ns() // 1000
         clock = Clock(monotonic, monotonic + self._began.offset)
         for owner, packed in records:
             if packed:
                 self._append(owner, clock, packed)
+        steady = not self._flushing
         for owner, stream in self.streams.items():
             if stream.gaps:
                 self._append(owner, clock, b"")
             if owner in full:
                 stream.end_chunk()
+            if stream.writer or stream.problem or len(stream.chunks) > 1:
+                steady = False
+                stream.behind_since = stream.behind_since or monotonic
+                if monotonic - stream.behind_since > _SLOW:
+                    stream.problem = stream.problem or _TOO_SLOW
             if stream.chunks and not stream.writer and (stream.chunks[0].unwritten or stream.chunks[0].ended):
                 stream.writer = asyncio.create_task(self._write(stream))
+        self.disk.patient = steady
         self._previous = self._began
         if monotonic >= self._sync_at and not self._syncing:
             self._sync_at = monotonic + SYNC_INTERVAL
@@ -180,6 +128,7 @@ class Store:
         """A block between two drains. The owner's chunk must have begun."""
         monotonic, stream = Clock.now().monotonic, self.streams[owner]
         self._append(owner, Clock(monotonic, monotonic + self._began.offset), records)
+        self.disk.collect()
         stream.writer = stream.writer or asyncio.create_task(self._write(stream))
 
     def interrupt(self, owners: Iterable[int], reason: str) -> None:
@@ -195,13 +144,19 @@ class Store:
         """Waits, for `seconds` at most, until what was committed is in the files."""
         streams = [self.streams[owner] for owner in owners if owner in self.streams]
         if writers := [stream.writer for stream in streams if stream.writer]:
-            await asyncio.wait(writers, timeout=seconds)
+            self.disk.collect()
+            self._flushing += 1
+            try:
+                await asyncio.wait(writers, timeout=seconds)
+            finally:
+                self._flushing -= 1
 
     async def close(self, seconds: float) -> None:
         await self.flush(self.streams, seconds / 2)
         self.begin_block()
         self.commit((), full=self.streams)
         await self.flush(self.streams, seconds / 2)
+        self.disk.close()
 
     def largest_chunk(self) -> int:
         return min(MAX_CHUNK_SIZE, self.settings.max_size // 16)
@@ -221,9 +176,7 @@ class Store:
             return
         if stream.backlog > MAX_BACKLOG // len(self.streams):
             log.error("dropping records until %s can be written", stream.folder)
-            stream.dropping = Gap(
-                None, self._previous.monotonic, 0, stream.problem or "the disk was too slow"
-            )
+            stream.dropping = Gap(None, self._previous.monotonic, 0, stream.problem or _TOO_SLOW)
             stream.end_chunk()
             return
         # The block's first slot can begin a little before the previous drain.
@@ -236,7 +189,7 @@ class Store:
         if not (chunk := stream.current):
             length = max(1, int(min(self.settings.chunk_duration, self.settings.max_age) * SECOND))
             file = ChunkFile(stream.folder, max(0, start + clock.offset))
-            chunk = stream.current = OpenChunk(file, (clock.wall // length + 1) * length)
+            chunk = stream.current = OpenChunk(file, (clock.wall // length + 1) * length, self.disk)
             stream.chunks.append(chunk)
             records = pack_header(os.uname().nodename) + records
         block = pack_block(clock, records, chunk.file.start)
@@ -260,6 +213,7 @@ class Store:
                 log.error("cannot write to %s: %s; trying again each second", stream.folder, error.strerror)
             stream.problem = f"the store cannot be written: {error.strerror}"
         else:
+            stream.behind_since = 0
             if stream.problem:
                 log.info("writing to %s again", stream.folder)
                 stream.problem = ""

@@ -23,7 +23,9 @@ def daemon(context: click.Context, config: str | None, detach: bool, socket: str
     command = [sys.executable, "-P", "-m", "stackreel.daemon"]
     command += [os.path.abspath(os.path.expanduser(config))] if config else []
     if socket:
-        os.environ["STACKREEL_SOCKET"] = socket
+        os.environ["STACKREEL_SOCKET"] = socket = os.path.abspath(socket)
+        if (configured := _socket_of(config)) != socket:
+            raise click.UsageError(f"the settings put the socket at {configured}; leave out --socket")
     if not detach:
         os.execv(sys.executable, command)
     nowhere = subprocess.DEVNULL
@@ -53,8 +55,12 @@ def stop(outer: tuple[str | None, str | None], config: str | None, socket: str |
 
     socket = socket or outer[1]
     if not socket and (config := config or outer[0]):
-        from stackreel.config.loading import load_settings, settings_file
-
-        socket = load_settings(settings_file(config)).daemon.socket
+        socket = _socket_of(config)
     with Client(socket) as client:
         client.stop()
+
+
+def _socket_of(config: str | None) -> str:
+    from stackreel.config.loading import load_settings, settings_file
+
+    return load_settings(settings_file(config)).daemon.socket
