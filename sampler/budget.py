@@ -2,11 +2,18 @@
 
 import math
 from collections.abc import Iterable
+from typing import NamedTuple
 
-MIN_RATE = 1.0
+# Below this rate only waiting threads are sampled less often, until they are down to the next.
+_CPU_RATE, _WAITING_RATE = 20.0, 1.5
 _AIM = 0.87  # of the budget, which leaves room for noise and for closing chunks
 _TOLERANCE = (0.78, 0.94)
-_HOG_COST = 0.002  # seconds a tick
+_HOG_COST = 0.005  # seconds a tick
+
+
+class Pace(NamedTuple):
+    rate: float
+    round_length: float = 1.0  # ticks from one look at waiting threads to the next
 
 
 def _handicap(tick_cost: float) -> int:
@@ -31,6 +38,14 @@ class Throttle:
             self._share *= min(after, unthrottled) / before
             self._scale = after if after < unthrottled else math.inf
 
-    def rate(self, planned: float, tick_cost: float) -> float:
-        scale = self._scale / _handicap(tick_cost)
-        return planned if scale >= 1 else min(planned, max(float(int(planned * scale)), MIN_RATE))
+    def pace(self, planned: float, tick_cost: float) -> Pace:
+        handicap = _handicap(tick_cost)
+        fair = planned * self._scale / handicap
+        if fair >= planned:
+            return Pace(planned)
+        if fair < 1 and handicap > 1:
+            return Pace(max(2.0 ** math.floor(math.log2(fair)), 1 / 8))
+        if fair >= _CPU_RATE or handicap > 1:
+            return Pace(float(int(fair)))
+        rate = min(planned, _CPU_RATE, max(1.0, float(int(_CPU_RATE * fair / _WAITING_RATE))))
+        return Pace(rate, max(1.0, min(rate / fair, _CPU_RATE / _WAITING_RATE)))

@@ -64,12 +64,13 @@ class _Watched:
         ask = functools.partial(inspections.locks.ask, self.inspect_locks)
         self.locks = LockWatch(self._scene, inspections.locks, ask, self._slot, self._family)
         self.tasks = TaskWatch(self._scene)
-        target.ticker.locks, target.roster.label_task = self.locks, self.tasks.label
+        target.ticker.visitor.locks, target.roster.label_task = self.locks, self.tasks.label
         self._ask_for_listing()
 
     def _slot(self) -> tuple[int, int]:
         if cadence := self._target.cadence:
-            return cadence.slot - cadence.interval, cadence.interval
+            unseen = cadence.interval * self._target.ticker.unseen_ticks
+            return cadence.slot - (cadence.interval + unseen) // 2, unseen
         return time.monotonic_ns(), 0
 
     def _family(self) -> Iterator[Scene]:

@@ -70,6 +70,7 @@ class Report(NamedTuple):
     threads: int
     ended: bool  # it exited or ran exec, or could not be enrolled; the sampler has let go of it
     problem: str  # why it is not sampled as planned, with the remedy; "" if it is
+    waiting_rate: float = 0  # at which waiting threads are looked at; below `rate` if the budget is short
 
 
 class Drained(NamedTuple):

@@ -119,13 +119,10 @@ class Roster:
 
     def last_holder(self, state: int, seen: Container[Thread]) -> list[Thread]:
         """The GIL's last holder, if it has run and is not among the `seen`. Reads the GIL if need be."""
-        changed: list[Thread] = []
         state = state or self._process.memory.word(self.interpreters[0].gil_holder)
         if (thread := self.by_state.get(state)) is None:
             self.notice_holder(state)
-        elif thread not in seen:
-            self._read((thread,), changed)
-        return changed
+        return self.read((thread,)) if thread and thread not in seen else []
 
     def notice_holder(self, state: int) -> None:
         """The GIL's last holder is not listed: it is new, or has ended."""
@@ -159,7 +156,7 @@ class Roster:
                 self.threads[tid] = self._by_own_id[own_id] = thread
                 thread.hidden = thread.name == HIDDEN_NAME
                 self._dormant.append(thread)
-                self._read([thread], [])
+                self.read([thread])
                 thread.billed = thread.runtime if self._enrolling else 0
                 self.renamed.add(thread)
 
@@ -254,15 +251,24 @@ class Roster:
                 thread.name, thread.hidden = name, thread.hidden or name == HIDDEN_NAME
                 self.renamed.add(thread)
 
-    def read_all(self) -> list[Thread]:
+    def read(self, threads: Iterable[Thread]) -> list[Thread]:
+        """Those that have been on a CPU since they were last read."""
         changed: list[Thread] = []
-        self._read(self.threads.values(), changed)
+        self._read(threads, changed)
         return changed
+
+    def holder_now(self) -> Thread | None:
+        interpreter = self.interpreters[0]
+        holder, locked = interpreter.gil_owner.unpack(
+            self._process.memory.read(interpreter.gil_holder, interpreter.gil_owner.size)
+        )
+        thread = self.by_state.get(holder) if locked else None
+        return None if thread and thread.hidden else thread
 
     def catch_up(self) -> None:
         """Brings the CPU time of a lone thread up to date, which ticks may leave unread for a while."""
         if len(self.threads) == 1:
-            self.fresh += self.read_all()
+            self.fresh += self.read(self.threads.values())
 
     def sort_by_liveliness(self) -> None:
         """Called before the threads' CPU time is billed, about once a second."""

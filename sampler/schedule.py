@@ -3,6 +3,7 @@
 import time
 import traceback
 
+from stackreel.sampler.budget import Pace
 from stackreel.sampler.cadence import Cadence
 from stackreel.sampler.target import GONE, Target
 
@@ -30,7 +31,7 @@ class Group(Cadence):
                 if timed:
                     start = time.thread_time()
                     target.ticker.tick(number)
-                    target.tick_cost += (time.thread_time() - start - target.tick_cost) / 4
+                    target.tick_cost += (time.thread_time() - start - target.tick_cost) / 8
                 else:
                     target.ticker.tick(number)
             except Exception as error:
@@ -77,11 +78,11 @@ class Schedule:
         self._progress = progress
         self._group_of: dict[Target, Group] = {}
 
-    def place(self, target: Target, rate: float) -> None:
-        """Has the target follow its plan at this rate from now on."""
-        interval = round(1e6 / rate) * 1000
+    def place(self, target: Target, pace: Pace) -> None:
+        """Has the target follow its plan at this pace from now on."""
+        interval = round(1e6 / pace.rate) * 1000
         self.remove(target)
-        target.rate = rate
+        target.pace = pace
         group = next((group for group in self.groups if group.interval == interval), None)
         if group is None:
             now = time.monotonic_ns()

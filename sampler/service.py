@@ -10,7 +10,7 @@ from typing import Any
 
 import msgpack
 
-from stackreel.sampler.budget import Throttle
+from stackreel.sampler.budget import Pace, Throttle
 from stackreel.sampler.inbox import Inbox
 from stackreel.sampler.inspections import Inspections
 from stackreel.sampler.protocol import ADMINS, Command, Drain, Drained, Enroll, Plan, Report
@@ -115,7 +115,7 @@ class Sampler:
                 self._schedule.remove(target)
                 if command == Command.REPLAN:
                     target.plan = Plan(*fields[1])
-                    self._schedule.place(target, self._rate(target))
+                    self._schedule.place(target, self._pace(target))
                 else:
                     target.end()
             self._orders.popleft()
@@ -143,7 +143,7 @@ class Sampler:
         self._inspections.watch(target)
         yield from self._guarded(target, target.prepare())
         if not target.ended:
-            self._schedule.place(target, self._rate(target))
+            self._schedule.place(target, self._pace(target))
 
     def _drain(self, order: Drain) -> Chore:
         started = time.process_time()
@@ -186,9 +186,13 @@ class Sampler:
         yield from target.encode(tables, records[owner])
         self._inspections.encode(target, tables, fresh, records[owner])
 
-    def _rate(self, target: Target) -> float:
+    def _pace(self, target: Target) -> Pace:
         plan = target.plan
-        return self._throttles[plan.account].rate(plan.rate, target.tick_cost) if plan.budget else plan.rate
+        return (
+            self._throttles[plan.account].pace(plan.rate, target.full_tick_cost)
+            if plan.budget
+            else Pace(plan.rate)
+        )
 
     def _keep_budgets(self, daemon_cpu: float) -> None:
         then, own_before, daemon_before = self._budget_mark
@@ -206,14 +210,15 @@ class Sampler:
             if not target.ended:
                 accounts[target.plan.account].append(target)
         weights = {
-            name: sum((t.tick_cost + 1e-6) * t.rate for t in owned) for name, owned in accounts.items()
+            name: sum((t.tick_cost + 1e-6) * t.pace.rate for t in owned) for name, owned in accounts.items()
         }
         for name, owned in accounts.items():
             if budget := owned[0].plan.budget:
                 used = spent / seconds * weights[name] / sum(weights.values())
                 if not name:
                     used += min((daemon_cpu - daemon_before) / seconds, budget / 3)
-                self._throttles[name].adjust(used, budget, [target.tick_cost for target in owned])
+                self._throttles[name].adjust(used, budget, [target.full_tick_cost for target in owned])
                 for target in owned:
-                    if (rate := self._rate(target)) != target.rate:
-                        self._schedule.place(target, rate)
+                    if (pace := self._pace(target)).rate != target.pace.rate:
+                        self._schedule.place(target, pace)
+                    target.pace, target.ticker.rounds.length = pace, pace.round_length

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from stackreel.sampler.callbacks import CallbackTimer
 from stackreel.sampler.records import CONTINUED, Frame, State
 from stackreel.sampler.tables import Tables
-from stackreel.sampler.thread import Change, Thread
+from stackreel.sampler.thread import SKIPPED, Change, Thread
 
 _CHANGES_PER_STEP = 100
 
@@ -78,15 +78,18 @@ class RunEncoder:
             if run.state and (not changes or start > first_tick) and end > first_tick:
                 first = start = first_tick
                 carried = run.state._replace(turned=False) if run.state.turned else run.state
-                runs += (0, path[-1], state_number(carried), CONTINUED)
+                runs += (0, 0 if carried is SKIPPED else path[-1], state_number(carried), CONTINUED)
             for tick, state, common, added, kept in changes:
                 if runs:
                     runs[-4] = tick - start
                     if tick == start:
                         del runs[-4:]
-                del path[common + 1 :]
-                frames[common:] = added
-                runs += (0, extend(path, added), state_number(state), kept)
+                if state is SKIPPED:  # the next stack still builds on the last
+                    runs += (0, 0, state_number(state), 0)
+                else:
+                    del path[common + 1 :]
+                    frames[common:] = added
+                    runs += (0, extend(path, added), state_number(state), kept)
                 start, run.state = tick, state
                 if state.turned:
                     run.callbacks = run.callbacks or CallbackTimer()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from stackreel.sampler import records
+from stackreel.sampler.budget import Pace
 from stackreel.sampler.cadence import Cadence
 from stackreel.sampler.cpython.names import MAX_NAMED
 from stackreel.sampler.cpython.runtime import Runtime
@@ -38,7 +39,7 @@ class Target:
         """Raises OSError if the process has gone or may not be read."""
         self.key, self.service = order.key, order.service
         self.plan = Plan(*order.plan)
-        self.rate = self.plan.rate
+        self.pace = Pace(self.plan.rate)
         self.runtime = Runtime.from_wire(order.runtime)
         self.process = Process(order.pid, order.start_time)
         self.roster = Roster(self.process, self.runtime)
@@ -56,10 +57,15 @@ class Target:
         self._since = self.recorded_until // 1000
         self._order = order
         self._cpu = self._named_at = 0
+        self._had_rounds = False
         self._slices: list[_Slice] = []
         self._departed: list[Taken] = []
         self._encoder = RunEncoder()
         self._stream_owner: int | None = None
+
+    @property
+    def full_tick_cost(self) -> float:
+        return self.tick_cost * self.pace.round_length if self._had_rounds else self.tick_cost
 
     def prepare(self) -> Iterator[None]:
         while self.roster.stale:
@@ -79,7 +85,7 @@ class Target:
             self.owner = self._stream_owner = self.process.owner()
         self.cadence, self.first_tick, self.recorded_until = cadence, cadence.ticks, cadence.slot
         self.roster.tick = cadence.ticks
-        self.ticker.follow(self.plan, cadence.interval)
+        self.ticker.follow(self.plan, cadence.interval, self.pace.round_length)
 
     def end(self, error: Exception | None = None) -> None:
         """Stops for good, as asked or because of `error`. What was sampled is still drained."""
@@ -104,6 +110,8 @@ class Target:
             return
         cpu = self._cpu
         with contextlib.suppress(*GONE):
+            self._had_rounds = self.ticker.rounds.first >= 0
+            self.ticker.end_round(end)
             cpu = self.process.cpu_time()
             if cpu != self._cpu or roster.has_unnamed:  # else it has not run, and nothing has changed
                 self._look_over(failed_tick)
@@ -138,7 +146,7 @@ class Target:
         count = len(roster.threads)
         roster.refresh()
         roster.catch_up()
-        self.ticker.check_stopped()
+        self.ticker.states.check_stopped()
         if roster.fresh or roster.stale or roster.departed or len(roster.threads) != count:
             self.ticker.look_again()
         now = time.monotonic_ns()
@@ -159,19 +167,20 @@ class Target:
         return owner
 
     def report(self) -> Report:
-        problem = self.problem or self.ticker.problem
+        problem = self.problem or self.ticker.visitor.problem
         if len(self.roster.threads) >= MAX_THREADS:
             problem = f"only {MAX_THREADS} of its threads are sampled"
         return Report(
             self.key,
             self.owner,
-            self.rate,
+            self.pace.rate,
             sum(piece.ticks for piece in self._slices),
             sum(sum(piece.missed[1::2]) for piece in self._slices),
             sum(piece.cpu for piece in self._slices),
             len(self.roster.threads),
             self.ended,
             problem,
+            self.pace.rate / self.pace.round_length if self._had_rounds else self.pace.rate,
         )
 
     def encode(self, tables: Tables, into: list[Record]) -> Iterator[None]:
@@ -199,8 +208,8 @@ class Target:
             )
         for taken in departed:
             self._encoder.forget(taken.thread)
-        if holds := self.ticker.suspensions:
-            self.ticker.suspensions, start = [], holds[0][0]
+        if holds := self.ticker.visitor.suspensions:
+            self.ticker.visitor.suspensions, start = [], holds[0][0]
             flat = [n for at, tid, length in holds for n in ((at - start) // 1000, tid, round(length / 1000))]
             into.append((Kind.SUSPENSIONS, self.key, start // 1000, flat))
         into += [event(tables) for event in events]

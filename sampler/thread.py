@@ -187,6 +187,13 @@ class Thread:
             self.changes.append((tick, state, self._depth, (), self._depth))
         self.state = state
 
+    def skip(self, tick: int) -> None:
+        """From this tick on nothing is known of the thread, and others stand for it."""
+        self.settle()
+        if self.state is not SKIPPED:
+            self.changes.append((tick, SKIPPED, 0, _NO_FRAMES, 0))
+            self.state = SKIPPED
+
     def record_without_stack(self, tick: int, state: State, mark: Frame | None = None) -> None:
         self.settle()
         if state != self.state or mark != self._leaf or self._depth >= 0:

@@ -129,6 +129,21 @@ def test_the_rate_falls_to_keep_the_budget(targets, tmp_path):
     assert open_recording(store_of(daemon)).coverage().processes
 
 
+def test_on_a_short_budget_waits_are_sampled_less_often_and_keep_their_shares(targets, tmp_path):
+    pid = targets.start("spending.py", "pool").pid
+    with running_daemon(tmp_path, '[sampling]\ncpu_budget = "1%"') as daemon:
+        wait_until(lambda: (seen := daemon.wait_for(pid))["waiting_rate"] < 0.7 * seen["rate"], 60)
+        since = now()
+        wait_until(lambda: now() > since + 6_000_000)
+        daemon.query("dump", pids=[pid])
+    runs = runs_of(store_of(daemon), since=since)
+    assert any(run.state.activity is Activity.SKIPPED for run, _ in runs)
+    total = sum(run.weight for run, _ in runs)
+    assert total == pytest.approx(sum(run.ticks * run.interval for run, _ in runs), rel=0.15)
+    short = sum(run.weight for run, frames in runs if any(frame.name.endswith(".short") for frame in frames))
+    assert short / total == pytest.approx(0.2, abs=0.1)
+
+
 def test_signals_sent_during_exact_sampling_all_arrive(targets, tmp_path):
     target = targets.start("spending.py", "signals")
     target.stdout.readline()
@@ -193,6 +208,7 @@ def test_the_throttle_settles_within_the_budget_without_wasting_it(tick_cost):
     for _ in range(40):
         used.append(rate * tick_cost)
         throttle.adjust(used[-1], 0.02, [tick_cost])
-        rate = throttle.rate(50.0, tick_cost)
+        pace = throttle.pace(50.0, tick_cost)
+        rate = pace.rate / pace.round_length
     assert sum(used[20:]) / 20 <= 0.02
     assert rate == 50 or (rate + 1) * tick_cost > 0.012

@@ -16,7 +16,7 @@ _MAX_CODES = 4096
 _MAX_CACHED_BYTES = 4 << 20
 _MAX_UNITS = 1 << 18
 _MAX_FRAME_SLOTS = 1 << 17
-_CALM_AFTER = 2_000_000_000  # nanoseconds without a new code object
+_CALM_AFTER = 1_000_000_000  # nanoseconds without a new code object
 _LONGEST_TRUST = 1_000_000_000
 
 
@@ -107,7 +107,8 @@ class CodeCache:
         self.counted = False  # whether epochs come from the interpreter
         self._codes: dict[int, Code] = {}
         self._cached_bytes = 0
-        self._last_news = 0
+        self._created = self._last_news = time.monotonic_ns()
+        self.orphaned = False  # the process has ended, so code that is not known yet never will be
         fields = [layout.object_type, layout.object_size, layout.code_qualname, layout.code_filename]
         fields += [layout.code_linetable, layout.code_firstlineno]
         spans = [slice(at, at + (4 if at == layout.code_firstlineno else 8)) for at in fields]
@@ -117,7 +118,7 @@ class CodeCache:
 
     def is_calm(self, now: int) -> bool:
         """Whether copies may wait to be decoded, with little risk that their code is freed meanwhile."""
-        return self.counted or now - self._last_news > _CALM_AFTER
+        return now - (self._created if self.counted else self._last_news) > _CALM_AFTER
 
     def site(self, code_word: int, pointer: int, epoch: int, tlbc_index: int = 0) -> Site | None:
         """None if these words are not those of a frame."""
@@ -135,6 +136,7 @@ class CodeCache:
             if code is None or (code.good_through < epoch and not self.check([code], epoch)):
                 code = self._read(address, epoch)
         except Unreadable:
+            self.orphaned = not self._objects.memory.is_alive()
             return None
         if pointer - start >= len(code.bytecode):
             return None

@@ -72,6 +72,7 @@ class Interpreter:
             else self.memory.word(address + layout.interp_gil)
         )
         self.gil_holder = self.gil + layout.gil_last_holder
+        self.gil_owner = _struct((0, "Q"), (layout.gil_locked - layout.gil_last_holder, "i"))
         self.generator_types = {runtime.symbols[f"Py{kind}_Type"] for kind in ("Gen", "Coro", "AsyncGen")}
         self.chunk_header = _struct(
             (layout.chunk_previous, "Q"), (layout.chunk_size, "Q"), (layout.chunk_top, "Q")

@@ -173,7 +173,7 @@ class Walker:
                         break
                     site = codes.site(code_word, pointer, epoch, interpreter.tlbc_index(data, at))
                     if site is None:
-                        cut = still or base + at + _MAX_DRIFT < stack_top
+                        cut = still or base + at + (0 if codes.orphaned else _MAX_DRIFT) < stack_top
                         break
                 role = site.role
                 if role & (RETURNS | PRELUDE):

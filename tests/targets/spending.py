@@ -1,6 +1,8 @@
 """Programs whose use of time is known: `spending.py NAME`."""
 
 import ctypes
+import os
+import random
 import signal
 import sys
 import threading
@@ -77,6 +79,21 @@ def tenth():
     threading.Thread(target=loop, name="tenth").start()
 
 
+def pool():
+    """40 threads that each spend a fifth of their time in `short`."""
+
+    def short():
+        time.sleep(0.01 + random.random() * 0.02)
+
+    def loop():
+        while True:
+            short()
+            time.sleep(0.04 + random.random() * 0.08)
+
+    for _ in range(40):
+        threading.Thread(target=loop).start()
+
+
 def states():
     def compress():
         data = bytes(range(256)) * 40_000
@@ -134,8 +151,6 @@ def wakes():
 
 def signals():
     """Counts real-time signals, which are never merged, while it keeps a CPU busy."""
-    import os
-
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer)

@@ -1,0 +1,254 @@
+"""Sampling the threads that have changed: classify them, choose within the limits, and copy their stacks."""
+
+import time
+from operator import attrgetter
+
+from stackreel.sampler.cpython.copier import EPOCH, HOLDER, LOCKED, Copier, Copy
+from stackreel.sampler.cpython.walker import HELD, MOVING, WAITING
+from stackreel.sampler.haunts import Haunts
+from stackreel.sampler.linux.hold import CannotHold, held
+from stackreel.sampler.linux.memory import LANDING, Unreadable, read_packed
+from stackreel.sampler.linux.process import Process
+from stackreel.sampler.linux.syscalls import RUNNING
+from stackreel.sampler.lock_watch import LockWatch
+from stackreel.sampler.protocol import Plan
+from stackreel.sampler.records import CUT, Activity, State
+from stackreel.sampler.roster import Roster
+from stackreel.sampler.round_robin import Cursor
+from stackreel.sampler.states import GIL_WAIT, STOPPED, States
+from stackreel.sampler.thread import Thread
+
+PYTHON = State(Activity.PYTHON, gil=True)
+_PYTHON_WITHOUT_GIL = State(Activity.PYTHON)
+_NATIVE = State(Activity.NATIVE)
+_RUNNABLE = State(Activity.RUNNABLE)
+_RUNNABLE_WITH_GIL = State(Activity.RUNNABLE, gil=True)
+
+# A running thread's copies are decoded in batches. With cold caches that costs a third as much.
+_MAX_BATCH, _MAX_BATCH_TIME = 24, 200_000_000
+_STARVED_AFTER = 12_000_000  # nanoseconds; the scheduler counts a running thread's time more often
+_MAX_REGULARS = 256  # in one read
+
+
+class Visitor:
+    def __init__(self, process: Process, roster: Roster, states: States) -> None:
+        self._process, self._roster, self._states = process, roster, states
+        self.active: list[Thread] = []  # running when last seen, or waiting for their turn
+        self.stand_ins: list[tuple[Thread, int]] = []  # waiting threads boosted in this tick, and by how much
+        self.holder = 0  # the GIL's last holder, as the latest copy has it
+        self.steady: Copy | None = None  # the latest copy, if its thread keeps a CPU and the GIL busy
+        self.suspensions: list[tuple[int, int, int]] = []  # when, which thread, for how long
+        self.problem = ""
+        self.locks: LockWatch | None = None
+        self._running_cursor, self._waiting_cursor = (Cursor[Thread](attrgetter("place")) for _ in range(2))
+        self._epoch = -1
+        self._progress: dict[
+            Thread, tuple[int, int, bytes]
+        ] = {}  # of those running: time, runtime, schedstat
+
+    def follow(self, plan: Plan, interval: int) -> None:
+        self._plan, self._interval, self._exact, self.problem = plan, interval, plan.exact, ""
+        self.batch = min(_MAX_BATCH, _MAX_BATCH_TIME // interval - 1)
+
+    def sample(self, tick: int, changed: list[Thread]) -> None:
+        """Adds those that have to be looked at again in the next tick to `active`."""
+        regulars, others = [], []
+        for thread in changed:
+            if (haunts := thread.haunts) and haunts.in_step and haunts.vector and not thread.pending:
+                regulars.append((thread, haunts))
+            else:
+                others.append(thread)
+        if regulars and self._roster.gated and not self._states.stopped:
+            for start in range(0, len(regulars), _MAX_REGULARS):
+                self._sample_regulars(tick, regulars[start : start + _MAX_REGULARS], others)
+            changed = others
+        if changed:
+            self._sample_in_turn(tick, changed)
+        if len(self._progress) > len(self.active):
+            self._progress = {t: seen for t, seen in self._progress.items() if t.wait is None and t.schedstat}
+
+    def _sample_regulars(
+        self, tick: int, regulars: list[tuple[Thread, Haunts]], others: list[Thread]
+    ) -> None:
+        """Samples the threads that wait where they have waited before, and adds the rest to `others`.
+
+        That costs no more than classifying them would, so it uses up no limit.
+        """
+        roster, states = self._roster, self._states
+        interpreter = roster.interpreters[0]
+        vector, end = b"", 0
+        for _, haunts in regulars:
+            vector += haunts.vector
+            end += haunts.size
+        if (
+            read_packed(self._process.pid, vector + interpreter.shared_vector)
+            != end + interpreter.shared_status.size
+        ):
+            for thread, haunts in regulars:
+                haunts.drop()
+                others.append(thread)
+            return
+        _, self.holder, locked, _, epoch = interpreter.shared_status.unpack_from(LANDING, end)
+        holder = roster.by_state.get(self.holder) if locked else None
+        epoch = epoch if roster.codes.counted else time.monotonic_ns()
+        at, status_of, found = 0, interpreter.thread_status.unpack_from, []
+        for thread, haunts in regulars:
+            data = LANDING[at : (at := at + haunts.size)]
+            for haunt in haunts.by_status.get(status_of(data, haunts.status_at), ()):
+                if (
+                    haunt.headers(data) == haunt.seen
+                    and data.startswith(haunts.trunk)
+                    and thread is not holder
+                ):
+                    found.append((thread, haunts, haunt, data))
+                    break
+            else:
+                others.append(thread)
+
+        for thread, haunts, haunt, data in found:
+            line, wait = b"", haunt.usual_wait
+            if locked or wait is None or thread.wait is None:
+                wait = states.wait(thread, line := states.line(thread))
+            if (
+                wait is None
+                or wait is GIL_WAIT
+                or wait is STOPPED
+                or (haunts.good_through < epoch and not haunts.renew(epoch))
+            ):
+                others.append(thread)
+                continue
+            thread.syscall, thread.wait, thread.state_tick = line, wait, tick
+            thread.record_haunt(tick, wait[0], haunts, haunt, data)
+            if wait[1] and not haunt.usual_wait and self._notice_futex(thread):
+                haunt.usual_wait = wait
+
+    def _notice_futex(self, thread: Thread) -> bool:
+        """Has a wait for a lock followed. True if the thread is known to wait for a condition instead."""
+        if thread.walker and thread.walker.frames == thread.quiet:
+            return True
+        if self.locks:
+            self.locks.notice(thread)
+        return False
+
+    def _sample_in_turn(self, tick: int, changed: list[Thread]) -> None:
+        running, waiting, states, plan = [], [], self._states, self._plan
+        for thread in changed:
+            if thread.hidden or not (thread.copier or thread.state) or not thread.schedstat:
+                continue
+            line = thread.syscall = states.line(thread)
+            thread.wait, thread.state_tick = states.wait(thread, line), tick
+            if thread.wait:
+                waiting.append(thread)
+            elif line:
+                running.append(thread)
+            else:
+                self._roster.remove(thread)
+        self.active += running
+        if 0 < plan.max_running_threads < len(running):
+            running = self._choose(tick, running, self._running_cursor, plan.max_running_threads)
+        if 0 < plan.max_waiting_threads < len(waiting):
+            waiting = self._choose(tick, waiting, self._waiting_cursor, plan.max_waiting_threads)
+            self.stand_ins = [(thread, thread.boosts[-1][1]) for thread in waiting]
+        for thread in running + waiting:
+            self._visit(tick, thread)
+
+    def _choose(self, tick: int, threads: list[Thread], cursor: Cursor[Thread], limit: int) -> list[Thread]:
+        """Those visited share the time of those skipped, so a limit costs resolution and skews no share."""
+        chosen, skipped = cursor.choose(threads, limit)
+        boost = (tick, round(self._interval / 1000 * len(skipped) / limit))
+        for thread in chosen:
+            thread.boosts.append(boost)
+        for thread in skipped:
+            thread.skip(tick)
+            if thread.wait:
+                self.active.append(thread)
+        return chosen
+
+    def _visit(self, tick: int, thread: Thread) -> None:
+        wait, copier, roster = thread.wait, thread.copier, self._roster
+        state = wait[0] if wait else _NATIVE
+        if copier is None:
+            thread.record_without_stack(tick, state)
+            return
+        try:
+            copy = copier.take()
+        except Unreadable:
+            if not self._process.memory.is_alive():
+                raise
+            thread.record_without_stack(tick, state, CUT)
+            if copier.interpreter.has_state(copier.state, thread.serial):
+                roster.fresh.append(thread)
+            else:
+                roster.detach(thread)
+            return
+        status = copy[2]
+        self.holder = status[HOLDER]
+        if self.holder != copier.state:
+            if self.holder not in roster.by_state:
+                roster.notice_holder(self.holder)
+        elif status[LOCKED]:
+            if wait is None or self._states.line(thread) == RUNNING:
+                self._visit_running(tick, thread, copier, copy, PYTHON)
+                return
+            state = state._replace(gil=True) if wait is not GIL_WAIT else state
+        if wait is None and copier.interpreter.layout.free_threaded:
+            self._visit_running(tick, thread, copier, copy, _PYTHON_WITHOUT_GIL)
+        else:
+            self._visit_still(tick, thread, copy, state)
+
+    def _visit_still(self, tick: int, thread: Thread, copy: Copy, state: State) -> None:
+        if thread.pending:
+            thread.settle()
+        thread.record(tick, state, copy, WAITING)
+        if not (thread.walker and thread.walker.placed):
+            return
+        wait, site = thread.wait, thread.walker.placed[-1][0]
+        if wait is None:
+            if site.waits and not self._process.is_on_cpu(thread.tid):
+                thread.restate(tick, _RUNNABLE)  # just woken: its CPU time is not the sleep's
+            else:
+                self._roster.thorough = True
+        elif wait is not GIL_WAIT:
+            site.waits = True
+            if not state.gil:
+                thread.learn_haunt(copy)
+            if wait.futex:
+                self._notice_futex(thread)
+
+    def _visit_running(self, tick: int, thread: Thread, copier: Copier, copy: Copy, state: State) -> None:
+        if thread.wait:  # it woke after it was classified
+            thread.wait = None
+            self.active.append(thread)
+        now, mode = time.monotonic_ns(), MOVING
+        since, runtime, schedstat = self._progress.get(thread) or (now, thread.runtime, b"")
+        if schedstat != thread.schedstat:
+            self._progress[thread] = (now, thread.runtime, thread.schedstat)
+        elif now - since > _STARVED_AFTER:
+            state = _RUNNABLE_WITH_GIL if state.gil else _RUNNABLE
+        if self._exact and (exact := self._hold(thread, copier, now)):
+            copy, mode = exact, HELD
+        thread.pending.append((tick, state, copy, mode))
+
+        calm = copier.interpreter.codes.is_calm(now) and now > self._roster.eager_until
+        if copier.interpreter.counts_code:
+            calm, self._epoch = calm and copy[2][EPOCH] == self._epoch, copy[2][EPOCH]
+        if not calm or tick - thread.pending[0][0] >= self.batch - 1:
+            thread.settle()
+        if calm and state is PYTHON and mode == MOVING and thread.runtime - runtime > 0.7 * (now - since) > 0:
+            self.steady = copy
+
+    def _hold(self, thread: Thread, copier: Copier, now: int) -> Copy | None:
+        try:
+            copy, duration = held(thread.tid, copier.take)
+        except CannotHold as error:
+            self._exact = False
+            self.problem = (
+                f"cannot hold its threads ({error}), so samples are not exact; detach any debugger, and"
+                " under systemd allow ptrace with the drop-in in docs/install.md"
+            )
+        except (ProcessLookupError, Unreadable):
+            pass
+        else:
+            self.suspensions.append((now, thread.tid, duration))
+            return copy
+        return None
