@@ -32,14 +32,23 @@ def main() -> None:
         with running_daemon(folder) as daemon:
             daemon.wait_for(pids[-1])
             time.sleep(options.settle)
-            print_row("seconds", "processes", "% of a core", "lowest Hz", "PSS, MB", "open files")
-            print_row(*["---"] * 6)
+            print_row(
+                "seconds", "processes", "% of a core", "lowest Hz", "for waits", "PSS, MB", "open files"
+            )
+            print_row(*["---"] * 7)
             for row in range(1, options.rows + 1):
                 share = share_of_a_core([daemon.process.pid], options.seconds)
                 status, processes = daemon.call("status"), daemon.processes()
                 files = sum(len(os.listdir(f"/proc/{status[key]}/fd")) for key in ("pid", "sampler_pid"))
                 lowest = min(processes[pid]["rate"] for pid in pids)
-                cells = f"{100 * share:.2f}", f"{lowest:.0f}", f"{status['memory'] / 1e6:.1f}", files
+                waits = min(processes[pid]["waiting_rate"] for pid in pids)
+                cells = (
+                    f"{100 * share:.2f}",
+                    f"{lowest:.0f}",
+                    f"{waits:.1f}",
+                    f"{status['memory'] / 1e6:.1f}",
+                    files,
+                )
                 print_row(f"{row * options.seconds:.0f}", len(processes), *cells)
 
 

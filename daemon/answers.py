@@ -13,6 +13,7 @@ class ProcessInfo(TypedDict):
     threads: int
     cores: float | None  # lately; None in its first second
     rate: float | None  # ticks a second that were taken lately
+    waiting_rate: float | None  # for waiting threads; lower than `rate` while the budget is short
     planned_rate: float
     exact: bool
     missed: int  # ticks, since it was enrolled
@@ -53,6 +54,7 @@ class Status(TypedDict):
     memory: int  # bytes of PSS
     rate: float  # in the settings
     rate_reached: float | None
+    lowest_waiting_rate: float | None  # where the budget has waiting threads sampled at fewer ticks
     processes: int
     services: int
     missed: int

@@ -32,6 +32,7 @@ def processes(daemon: "Daemon", caller: Caller) -> list[ProcessInfo]:
                 threads=watched.report.threads if watched.report else 0,
                 cores=cores,
                 rate=rate,
+                waiting_rate=_waiting_rate(watched) or rate,
                 planned_rate=watched.plan.rate,
                 exact=watched.plan.exact,
                 missed=watched.missed,
@@ -63,6 +64,7 @@ def status(daemon: "Daemon", caller: Caller) -> Status:
         memory=1024 * sum(procfs.kilobytes(pid, "smaps_rollup", b"Pss") for pid in own),
         rate=settings.sampling.rate,
         rate_reached=rates[len(rates) // 2] if rates else None,
+        lowest_waiting_rate=min(filter(None, map(_waiting_rate, visible)), default=None),
         processes=len(visible),
         services=len({watched.service for watched in visible}),
         missed=sum(watched.missed for watched in visible),
@@ -77,6 +79,11 @@ def status(daemon: "Daemon", caller: Caller) -> Status:
         gaps=[GapInfo(start=start, end=end, reason=reason) for start, end, reason in losses[-_GAPS:]],
         uncovered=_uncovered(daemon, caller, visible),
     )
+
+
+def _waiting_rate(watched: Watched) -> float | None:
+    report = watched.report
+    return round(report.waiting_rate, 1) if report and report.waiting_rate < report.rate else None
 
 
 async def require_recorded(daemon: "Daemon", caller: Caller, pid: int) -> None:

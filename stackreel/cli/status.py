@@ -58,6 +58,8 @@ def _status_lines(status: Status) -> Iterator[str]:
     if status["rate_reached"] is not None:
         missed = f", {count(status['missed'], 'tick')} missed" if status["missed"] else ""
         yield f"rate       {status['rate_reached']:g} Hz of {status['rate']:g}{missed}"
+    if lowest := status["lowest_waiting_rate"]:
+        yield f"           waits in busy thread pools at {lowest:g} Hz; a larger cpu_budget raises that"
     budget = f"budget {Share(status['cpu_budget'])}" if status["cpu_budget"] else "no budget"
     yield f"cost       {status['cores']:.2%} of a core ({budget}), {status['memory'] / 1e6:.0f} MB of memory"
     limits = f"{Size(store['max_size'])} and {Duration(store['max_age'])}"
