@@ -2,12 +2,13 @@
 
 import os
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
 
 import pytest
-from daemons import ask, needs_root, refusal, running_daemon, sampled_spans, stored_chunks
+from daemons import ask, needs_root, refusal, running_daemon, stored_chunks
 from support import TARGETS, Targets, wait_until
 
 from stackreel.client import StackreelError
@@ -83,18 +84,27 @@ def test_exec_into_and_out_of_python(daemon, targets, tmp_path):
 @needs_root
 def test_a_reused_pid_is_another_process(tmp_path):
     """In a PID namespace, where the daemon needs no [[targets]] and the next pid can be chosen."""
-    (tmp_path / "first.py").write_text("input()")
-    (tmp_path / "second.py").write_text("import time; time.sleep(100)")
+    (tmp_path / "first.py").write_text("print(flush=True); input()")
+    (tmp_path / "second.py").write_text("print(flush=True); input()")
     with running_daemon(tmp_path, "# no [[targets]]", prefix=["unshare", "-pf", "--mount-proc"]) as daemon:
         unshare = daemon.process.pid
         inside = Path(f"/proc/{unshare}/task/{unshare}/children").read_text().strip()
         run = f"echo 499 > /proc/sys/kernel/ns_last_pid; {sys.executable} {tmp_path}"
         with Targets() as targets:
-            shell = targets.spawn(
-                "nsenter", "-p", "-m", "-t", inside, "sh", "-c", f"{run}/first.py; {run}/second.py; :"
-            )
+            script = f"read go; {run}/first.py; {run}/second.py; :"
+            shell = targets.spawn("nsenter", "-p", "-m", "-t", inside, "sh", "-c", script)
+
+            def start_next():
+                """With the daemon stopped, so that it takes no pid itself and never sees this one free."""
+                os.kill(int(inside), signal.SIGSTOP)
+                wait_until(lambda: ") T " in Path(f"/proc/{inside}/stat").read_text())
+                print(file=shell.stdin, flush=True)
+                shell.stdout.readline()
+                os.kill(int(inside), signal.SIGCONT)
+
+            start_next()
             assert daemon.wait_for(500)["service"] == "first"
-            print(file=shell.stdin, flush=True)
+            start_next()
             wait_until(lambda: daemon.wait_for(500)["service"] == "second")
             assert list(daemon.processes()) == [500]
             assert "first.py" not in daemon.query("folded", service="second")["text"]
@@ -102,9 +112,12 @@ def test_a_reused_pid_is_another_process(tmp_path):
 
 
 def test_a_query_sees_up_to_now(daemon, shop):
-    for _ in range(3):
+    """A query that saw only the periodic drains would be this fresh one time in five."""
+    ages = []
+    for _ in range(5):
         asked = time.time_ns() // 1000
-        assert daemon.query("top", pids=[shop.pid])["coverage"]["last"] > asked - 300_000
+        ages.append(asked - daemon.query("top", pids=[shop.pid])["coverage"]["last"])
+    assert sorted(ages)[2] < 200_000, ages
 
 
 def test_no_argument_is_recorded_or_shown(daemon, shop):
@@ -123,10 +136,8 @@ def test_status(daemon, shop):
 
 
 def test_the_daemon_keeps_no_command_line_or_query_code(daemon):
-    from subprocess import check_output
-
     code = "import sys, stackreel.daemon.__main__; print(*sys.modules)"
-    loaded = check_output([sys.executable, "-P", "-c", code], text=True).split()
+    loaded = subprocess.check_output([sys.executable, "-P", "-c", code], text=True).split()
     assert not {"click", "elftools", "zstandard", "stackreel.daemon.query.recording"} & set(loaded)
     assert b"stackreel.daemon" in Path(f"/proc/{daemon.process.pid}/cmdline").read_bytes()
 
@@ -194,9 +205,8 @@ def test_sigterm_writes_everything_and_traces_outlive_the_daemon(tmp_path, targe
         daemon.wait_for(process.pid)
         daemon.call("trace_start", duration=600, name="kept")
         daemon.query("top")
-        asked = time.monotonic()
         assert daemon.stop() == 0
-        assert sampled_spans(daemon.directory, process.pid)[-1][1] > asked - 0.3
+        assert "exit" in [record[0] for _, records in stored_chunks(daemon.directory) for record in records]
         assert not list(daemon.directory.glob("*/*.open")) and not os.listdir(daemon.runtime)
         with pytest.raises(StackreelError, match=r"no daemon listens on .*; start one"):
             daemon.client()

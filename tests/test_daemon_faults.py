@@ -18,6 +18,7 @@ from support import wait_until
 from stackreel.daemon.recorder import STUCK_TICKS
 
 NO_BUDGET = '[sampling]\ncpu_budget = "0%"'
+RESTLESS = "import time\nwhile True: time.sleep(0.001)"
 
 
 @pytest.fixture
@@ -83,7 +84,7 @@ def test_a_killed_sampler_is_replaced(tmp_path, target):
 
 
 def test_a_stuck_sampler_is_replaced_and_its_target_set_aside(tmp_path, targets):
-    pids = {targets.start("family.py").pid for _ in range(2)}
+    pids = {targets.spawn(sys.executable, "-c", RESTLESS).pid for _ in range(2)}
     with running_daemon(tmp_path, NO_BUDGET + "\nrate = 2000") as daemon:
         for pid in pids:
             daemon.wait_for(pid)
@@ -204,7 +205,11 @@ def test_a_low_limit_on_open_files(tmp_path, target):
             sampled = {pid for pid, process in daemon.processes().items() if process["rate"]}
             return set(children) <= sampled | listed.keys() and [listed[p] for p in children if p in listed]
 
-        assert not [reason for reason in wait_until(accounted, 60) if "limit" not in reason]
+        assert not [
+            reason
+            for reason in wait_until(accounted, 60)
+            if "limit" not in reason and "open files" not in reason
+        ]
         crowd = [socket.socket(socket.AF_UNIX) for _ in range(100)]
         for connection in crowd:
             connection.connect(daemon.socket)

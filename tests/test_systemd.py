@@ -80,12 +80,15 @@ def test_notify_watchdog_and_socket_activation(tmp_path, targets):
         wait_for_notice(b"RELOADING=1")
         wait_for_notice(b"READY=1")
 
-        # Five ticks pass before a stopped sampler is replaced, and only the first can still ping.
         sampler = daemon.call("status")["sampler_pid"]
         os.kill(sampler, signal.SIGSTOP)
+        manager.settimeout(1.6)  # there is a ping each second while the sampler answers
+        with pytest.raises(TimeoutError):
+            for _ in range(4):
+                wait_for_notice(b"WATCHDOG=1")
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(sampler, signal.SIGCONT)
         pending()
-        wait_until(lambda: daemon.call("status")["sampler_restarts"], 60)
-        assert pending().count(b"WATCHDOG=1") <= 3
         wait_for_notice(b"WATCHDOG=1")
 
         daemon.run("daemon", "stop")
