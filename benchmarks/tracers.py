@@ -142,7 +142,9 @@ def main():
     parser.add_argument("--peers", type=Path, default=PEERS, help="as benchmarks/install-peers.sh fills it")
     parser.add_argument("--seconds", type=float, default=1, help="of untraced work in each run")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--cpu", action="store_true", help="count the program's CPU time, as on a busy host")
     arguments = parser.parse_args()
+    os.environ["CLOCK"] = "process_time" if arguments.cpu else "perf_counter"
     if unknown := set(arguments.programs) - set(MODULES):
         parser.error(f"there is no program {unknown.pop()}")
     if not (peers := arguments.peers.resolve()).joinpath("venv/bin/viztracer").exists():

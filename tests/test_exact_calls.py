@@ -100,6 +100,13 @@ def test_long_keeps_slow_calls_and_samples_supply_the_muted(target, daemon):
     assert "muted" in daemon.run("slow", "--trace", name).stdout
 
 
+def test_a_pool_that_waits_for_work_is_no_slow_call(target, daemon):
+    with target.trace(calls="long") as name:
+        target.play("pooled")
+    answer = daemon.query("slow", {"threshold": 290_000}, trace=name, thread="ThreadPool*")
+    assert [call["called"] for call in answer["longest"] if call["exact"]] == ["fetch"]
+
+
 def test_exceptions_from_a_signal_handler_leave_calls_paired(target, daemon):
     with target.trace(calls="all") as name:
         target.play("alarmed")
@@ -127,6 +134,7 @@ def test_a_program_that_exits_loses_nothing(target, daemon):
     answer = top(daemon, name)
     assert calls_in(answer)["leaf"]["calls"] == 30_000
     assert answer["exact"]["sessions"][0]["problem"] == ""
+    assert daemon.call("trace_stop", name=name)["problems"] == []
 
 
 def test_a_program_that_is_killed_is_said_to_lack_its_end(target, daemon):

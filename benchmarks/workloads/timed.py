@@ -19,6 +19,7 @@ import email.policy
 import io
 import json
 import logging
+import os
 import pprint
 import sys
 import time
@@ -27,6 +28,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from load import DOCUMENT, SOURCE
 
+clock = getattr(time, os.environ.get("CLOCK", "perf_counter"))
 urlpatterns = []
 
 
@@ -109,10 +111,10 @@ def measure(work, times, peer="", **options):
     elif peer:
         tracer = cProfile.Profile()
         tracer.enable()
-    start = time.perf_counter()
+    start = clock()
     for _ in range(times):
         work()
-    seconds = time.perf_counter() - start
+    seconds = clock() - start
     calls = None
     if peer == "viztracer":
         tracer.stop()

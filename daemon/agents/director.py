@@ -43,9 +43,9 @@ class _Order:
     trace: Trace
     request: TraceRequest
     deadline: float
-    size: int = 0  # of its sessions that are gone
+    size: int = 0  # bytes written
     full: bool = False
-    asked: set[tuple[int, Peer]] = field(default_factory=set)  # process keys
+    asked: dict[int, Peer] = field(default_factory=dict)  # by process key
     absent: dict[int, str] = field(default_factory=dict)  # why, by pid
     problems: dict[int, str] = field(default_factory=dict)
 
@@ -155,19 +155,19 @@ class Agents:
     def _assign(self, order: _Order) -> None:
         """Also reaches workers that started after the trace did."""
         covered = [*filter(order.trace.covers, self._recorder.processes.values())]
-        current = {(watched.key, self.peers.by_pid.get(watched.pid)) for watched in covered}
-        order.asked &= current
+        order.asked = {each.key: order.asked[each.key] for each in covered if each.key in order.asked}
         absent = {}
         for watched in covered:
             peer = self.peers.by_pid.get(watched.pid)
-            if order.full or (watched.key, peer) in order.asked:
+            # One whose agent has gone is ending, or has had that noted as its problem.
+            if order.full or (watched.key in order.asked and peer in (None, order.asked[watched.key])):
                 continue
             if not self._has_peer(watched) and watched.pid in order.absent:
                 absent[watched.pid] = order.absent[watched.pid]
             elif reason := explain_absence(self.peers, watched):
                 absent[watched.pid] = reason
             elif peer:
-                order.asked.add((watched.key, peer))
+                order.asked[watched.key] = peer
                 for mode in filter(None, (order.request.calls, wire.LOCKING * order.request.locks)):
                     self._open(order, peer, watched, mode)
         order.absent = absent

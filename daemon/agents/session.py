@@ -29,7 +29,7 @@ class Session:
         self.state = state
         self.started = False
         self.answered = 0  # the last ticket
-        self.size = 0  # of all its records so far
+        self.size = 0  # of the records taken, until someone accounts for them
         self.queued = 0
         self.defined = 0
         self._host_tid = host_tid

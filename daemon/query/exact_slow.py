@@ -19,7 +19,7 @@ from stackreel.sampler.records import Activity, Frame, State
 Found = dict[str, Any]
 MAX_CALLS = 300_000
 _BOUNDS = wire.UNSTARTED | wire.UNFINISHED
-_THREAD_ROOTS = ("Thread.run", "Thread._bootstrap_inner")
+_ROOTS = ("<module>", "Thread._bootstrap", "Thread._bootstrap_inner", "Thread.run")
 _FROM_SAMPLES = ("cause", "call", "task", "in_request", "function", "file", "line", "own", "via", "stack")
 
 
@@ -78,7 +78,10 @@ class ExactSlow:
         before = bisect.bisect(calls, start + length // 2, key=lambda call: call.start)
         for call in calls[max(0, before - 8) : before][::-1]:
             shared = min(call.end, start + length) - max(call.start, start)
-            if 2 * shared >= min(length, call.length) and call.frame.name in (found["called"], found["function"]):
+            if 2 * shared >= min(length, call.length) and call.frame.name in (
+                found["called"],
+                found["function"],
+            ):
                 # Samples add what the agent does not know: the line, and what the thread did there.
                 if not call.sampled or length > call.sampled["length"]:
                     call.sampled = found
@@ -145,16 +148,17 @@ def _choose(calls: list[_Slow]) -> Iterator[_Slow]:
 def _judge(call: _Slow) -> Iterator[_Slow]:
     caller = call.caller
     # A call with neither end in sight is a main loop, as far as anyone can tell.
-    counts = call.flags & _BOUNDS != _BOUNDS and call.frame.name != "<module>"
-    counts = counts and 2 * call.explained < call.length
-    if not call.longest and _waits_for_work(call):
+    counts = call.flags & _BOUNDS != _BOUNDS and call.frame.name not in _ROOTS
+    waits = _waits_for_work(call)  # a pool's loop does so between its jobs
+    counts = counts and 2 * call.explained < call.length and not waits
+    if waits and not call.longest:
         call.explained = call.length
     elif is_own(call.frame):
         chosen = [call] if counts else call.held_back
         yield from chosen
         call.explained = call.length if counts else call.explained + sum(each.length for each in chosen)
     elif caller:
-        caller.held_back += [call] if counts and call.frame.name not in _THREAD_ROOTS else call.held_back
+        caller.held_back += [call] if counts else call.held_back
     else:
         yield from call.held_back or [call] * counts
     if caller:
@@ -166,7 +170,7 @@ def _judge(call: _Slow) -> Iterator[_Slow]:
 def _waits_for_work(call: _Slow) -> bool:
     if is_own(call.frame):
         return False
-    frames = call.frames()
+    frames = [each.frame for each in (*call.callers(), call)]
     return is_idle(frames, State(Activity.LOCK)) or is_idle(frames, State(Activity.IO))
 
 

@@ -183,7 +183,7 @@ class LockWatcher:
                 return None
             kind = wire.SIGNAL
         buffer = self._buffer()
-        if buffer.hidden:
+        if buffer.hidden or frame.f_globals.get("__package__") == __package__:
             return None
         account = self._ledger.account(lock)
         request = Request(kind, account, code, offset, self._place(frame, account))
@@ -195,7 +195,7 @@ class LockWatcher:
     def _release(self, frame: FrameType, lock: Any, entirely: bool) -> None:
         if not is_signal(frame.f_code, lock) and (depth := depth_of(lock)):
             buffer = self._buffer()
-            if not buffer.hidden:
+            if not buffer.hidden and frame.f_globals.get("__package__") != __package__:
                 account = self._ledger.account(lock)
                 self._ledger.release(
                     buffer, account, self._place(frame, account), 0 if entirely else depth - 1
@@ -222,7 +222,9 @@ class LockWatcher:
         while caller and caller.f_code.co_filename.startswith(GO_BETWEENS):
             caller = caller.f_back
         caller = caller or frame
-        if not account.name:
+        if not account.name and frame.f_code.co_filename.startswith("<frozen importlib"):
+            account.name = "import"
+        elif not account.name:
             # A library's own global is named best by the library, and its objects' locks by their user.
             direct = self._subject(frame, account)
             account.name = direct if direct in frame.f_globals else self._subject(caller, account)

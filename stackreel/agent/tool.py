@@ -64,8 +64,9 @@ class Tool:
 
     def release(self) -> None:
         self.switch_off()
-        with self._releasing:
-            events, self._callbacks = self._callbacks, []
+        events, self._callbacks = self._callbacks, []
+        if self._releasing.acquire(timeout=1):  # after a fork, its holder may be gone
+            self._releasing.release()
         for event in events:
             monitoring.register_callback(self.id, event, None)
         self.forget_disabled()

@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 RATES_LOCK = threading.Lock()
 EARLY_LOCK = threading.Lock()
@@ -147,6 +148,12 @@ def slow_ones():
     for _ in range(100_000):
         cached(False)
     return {"handler": timed(handler), "cached": timed(cached, True)}
+
+
+def pooled():
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(handler).result()
+        time.sleep(0.8)
 
 
 def alarmed():
