@@ -29,7 +29,7 @@ LONG = 0.1
 SLACK = 0.02
 
 
-def start_program(targets, program, python, folder):
+def start_program(targets, program, python, folder, max_requests=40):
     """Starts the program and its load, and returns its log."""
     log = Path(folder, "truth.jsonl")
     environment = os.environ | {"LOCK_LOG": str(log), "LOCK_PACE": program}
@@ -41,7 +41,8 @@ def start_program(targets, program, python, folder):
     # Any version can run gunicorn, which is pure Python.
     Path(folder, "gunicorn").symlink_to(Path(gunicorn.__file__).parent)
     listener = targets.enter_context(socket.create_server(("127.0.0.1", 0)))
-    options = f"--bind fd://{listener.fileno()} --workers 2 --threads 4 --max-requests 40 --log-level error"
+    options = f"--bind fd://{listener.fileno()} --workers 2 --threads 4 --log-level error"
+    options += f" --max-requests {max_requests}"
     environment |= {
         "PYTHONPATH": f"{folder}:{WORKLOADS}",
         "HOME": str(folder),
@@ -129,17 +130,19 @@ def main():
     parser.add_argument("program", choices=["gunicorn", "fork", "spawn", "healthy", "tasks"])
     parser.add_argument("--seconds", type=float, default=40)
     parser.add_argument("--python", default=sys.executable)
+    parser.add_argument("--max-requests", type=int, default=40, help="40 replaces a worker about every 6 s")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, running_daemon(folder) as daemon, Targets() as targets:
         if options.program == "tasks":
             targets.start("task_scenes.py", 10_000, "asyncio", python=options.python)
         else:
-            log = start_program(targets, options.program, options.python, folder)
+            log = start_program(targets, options.program, options.python, folder, options.max_requests)
         time.sleep(3)
         since, used = time.time(), cpu_of(daemon)
         time.sleep(options.seconds)
         until, used = time.time(), cpu_of(daemon) - used
         rates = [process["rate"] for process in daemon.processes().values() if process["rate"]]
+        assert rates, f"nothing is being recorded: {daemon.log.read_text()}"
         print(f"daemon: {used / (until - since):.2%} of a core, at {min(rates):.0f} Hz or more at the end")
         time.sleep(1)  # until the last holders have logged
         span = {"since": int(since * 1e6) - 3_000_000}
