@@ -66,7 +66,11 @@ def measure(contender: str, shape: str, rate: int, warm_up: int, seconds: int) -
         time.sleep(0.2)
         if version:
             return measure_stackreel(Path(folder), pids, rate, warm_up, seconds)
-        return measure_peer(targets, Path(folder), name, pids, rate, warm_up, seconds)
+        for _ in range(3):  # now and then Austin fails at every sample, which is cheap and is not the work
+            share, reached = measure_peer(targets, Path(folder), name, pids, rate, warm_up, seconds)
+            if reached is None or reached > 0.05 * rate:
+                break
+        return share, reached
 
 
 def main() -> None:

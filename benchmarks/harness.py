@@ -80,8 +80,8 @@ def peer_rate(peer: str, process: subprocess.Popen, threads: int) -> float | Non
         return None
     if found := re.search(r"Sample rate: ([\d,.]+)", said):
         return float(found[1].replace(",", ""))
-    if found := re.search(r"Total duration[ .]*([\d.]+)s.*Error rate[ .]*\d+/(\d+)", said, re.DOTALL):
-        return int(found[2]) / threads / float(found[1])
+    if found := re.search(r"Total duration[ .]*([\d.]+)s.*Error rate[ .]*(\d+)/(\d+)", said, re.DOTALL):
+        return (int(found[3]) - int(found[2])) / threads / float(found[1])
     if found := re.search(r"Samples: (\d+)", said):
         return (
             None

@@ -257,6 +257,13 @@ class Roster:
         self._read(threads, changed)
         return changed
 
+    def runs_alone(self, thread: Thread) -> bool:
+        """Whether this thread's time explains all that the process's CPU clock has gained."""
+        clock = time.clock_gettime_ns(self._process.cpu_clock) - self._unexplained
+        if clock != self.runtime:
+            self._read((thread,), [])
+        return clock == self.runtime and not self.fresh
+
     def holder_now(self) -> Thread | None:
         interpreter = self.interpreters[0]
         holder, locked = interpreter.gil_owner.unpack(

@@ -95,11 +95,13 @@ class Ticker:
 
         if self.rest.set_alarms:
             self.tick, self.rests_until = self._resting_tick, self._next_refresh
-        elif lone and not roster.stale:
-            if visitor.steady:
-                self._ride(*roster.threads.values(), copy=visitor.steady, until=tick + visitor.batch)
-            elif not visitor.active:
-                self._watch_lone(*roster.threads.values())
+        elif (
+            visitor.steady and changed == visitor.active == changed[:1] and roster.gated and not roster.stale
+        ):
+            until = tick + visitor.batch
+            self._ride(changed[0], visitor.steady, until if lone else min(until, self._next_refresh), lone)
+        elif lone and not visitor.active and not roster.stale:
+            self._watch_lone(*roster.threads.values())
         elif self.rounds.length > 1 and len(changed) >= _POOL and roster.gated and not roster.stale:
             self.rounds.begin(tick, visitor.stand_ins)
             roster.fresh += [thread for thread in visitor.active if thread.wait]  # their turn can wait
@@ -145,14 +147,15 @@ class Ticker:
         if fd >= 0:
             self.tick = tick
 
-    def _ride(self, thread: Thread, *, copy: Copy, until: int) -> None:
-        """The only thread keeps a CPU busy. While it keeps the GIL too, a copy is the whole tick."""
+    def _ride(self, thread: Thread, copy: Copy, until: int, lone: bool) -> None:
+        """One thread keeps a CPU busy. While it keeps the GIL and no other runs, a copy is the whole tick."""
+        runs_alone = self._roster.runs_alone
         assert thread.copier
         take, append, switches = thread.copier.take, thread.pending.append, copy[2][SWITCHES]
         epoch = copy[2][EPOCH] if thread.copier.interpreter.counts_code else None
 
         def tick(number: int) -> None:
-            if number < until:
+            if number < until and (lone or runs_alone(thread)):
                 copy = take()
                 status = copy[2]
                 if status[LOCKED] and status[SWITCHES] == switches and epoch in (None, status[EPOCH]):
