@@ -4,7 +4,7 @@ import contextlib
 import json
 from pathlib import Path
 
-from support import STACKREEL, TARGETS, find_python, require
+from support import STACKREEL, TARGETS, find_python, require, wait_until
 
 WITH_AGENT = ["3.12", "3.13", "3.14", "3.15", "3.13t", "3.14t"]
 SCRIPT = TARGETS / "traced.py"
@@ -38,7 +38,11 @@ class Traced:
         self.begin(*scene)
         return json.loads(self.process.stdout.readline())
 
+    def wait_until_recorded(self):
+        wait_until(lambda: self.pid in self.daemon.processes(), 60)
+
     def start(self, duration=100, **options):
+        self.wait_until_recorded()
         with self.daemon.client() as client:
             return client.start_trace(duration, pids=[self.pid], **{"rate": 100} | options)["name"]
 

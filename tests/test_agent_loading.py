@@ -19,6 +19,7 @@ def daemon(tmp_path_factory):
 
 
 def why_not(daemon, target, *options):
+    target.wait_until_recorded()
     arguments = "--pid", target.pid, "--duration", "9s", "--socket", daemon.socket
     return refusal("trace", "start", *arguments, *options)
 

@@ -157,6 +157,7 @@ def test_a_file_and_a_perfetto_trace_have_the_calls(target, daemon, tmp_path):
 
 
 def test_a_thousand_traces_leave_nothing_behind(target, daemon):
+    target.wait_until_recorded()
     kinds = [{"calls": "all"}, {"calls": "ring"}, {"calls": "long"}, {"calls": "all", "modules": ["traced"]}]
 
     def cycle(times):

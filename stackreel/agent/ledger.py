@@ -113,9 +113,9 @@ class Ledger:
                         )
         for buffer in self._buffers.all.copy():
             for request in buffer.requests[:]:
-                # An RLock that was taken before the watch began does not show as busy.
-                if request.start < before and (request.busy or now - request.start > 0.1):
-                    yield buffer, request.row(wire.UNFINISHED, now, request.account.holder())
+                owner = request.account.holder()
+                if request.start < before and (request.busy or owner not in (0, buffer.tid)):
+                    yield buffer, request.row(wire.UNFINISHED, now, owner)
 
     def forget_dead_locks(self) -> None:
         for account in self._held.copy().values():

@@ -187,7 +187,10 @@ class LockWatcher:
             return None
         account = self._ledger.account(lock)
         request = Request(kind, account, code, offset, self._place(frame, account))
-        if locked or (account.holds and not depth_of(lock)):
+        if issubclass(type(lock), RLock) and not depth_of(lock):
+            # Only its repr tells of a hold from before the watch began.
+            locked = bool(account.holds) or (not account.released_at and "<locked" in RLock.__repr__(lock))
+        if locked:
             request.busy, request.owner = True, account.holder()
         buffer.requests.append(request)
         return request
