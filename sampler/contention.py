@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from stackreel.sampler.agenda import NEVER
 from stackreel.sampler.holders import Holder
 from stackreel.sampler.records import Frame, State
 from stackreel.sampler.slices import Record
@@ -28,6 +29,7 @@ class Waiting:
     runtime: int
     due: int  # when to find out what it is for
     lock: "Contended | None" = None
+    stirred: int = NEVER  # when an inspection found that it had been woken
     end: int = 0
     numbered: tuple[Tables, int] | None = None
 

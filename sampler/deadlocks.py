@@ -23,12 +23,18 @@ _MAX_BEHIND = 256
 
 class Edge(NamedTuple):
     waiter: Thread
-    line: bytes
+    schedstat: bytes
     frames: tuple[Frame, ...]
     kind: str
     name: str
     holder: Thread
     took: tuple[Frame, ...] = ()
+
+    def stands(self) -> bool:
+        thread = self.waiter
+        if thread.schedstat == self.schedstat:
+            return True
+        return bool(waits_for_good(thread) and thread.walker and tuple(thread.walker.frames) == self.frames)
 
     def encode(self, tables: Tables) -> Record:
         stack, took = tables.stack(self.frames), tables.stack(self.took)
@@ -104,7 +110,7 @@ class Deadlocks:
         scene, objects = self._scene, self._scene.roster.objects
         if not thread.wait or not thread.walker:
             return None
-        start = thread, thread.syscall, tuple(thread.walker.frames)
+        start = thread, thread.schedstat, tuple(thread.walker.frames)
         if wait and (lock := wait.lock):
             holder = lock.holder
             if holder and holder.thread and holder.scene is scene and lock.stands() and not wait.end:
@@ -129,7 +135,7 @@ class Deadlocks:
 
     def encode(self, process: int, tables: Tables, now: int, into: list[Record]) -> None:
         for key, (start, proved, cycle, behind) in list(self._found.items()):
-            if all(edge.waiter.syscall == edge.line and edge.waiter.schedstat for edge in cycle):
+            if all(edge.stands() for edge in cycle):
                 self._found[key] = _Deadlock(start, now, cycle, behind)
                 edges = ([edge.encode(tables) for edge in some] for some in (cycle, behind))
                 into.append((WaitKind.DEADLOCK, process, start // 1000, now // 1000, *edges))

@@ -28,6 +28,7 @@ _SUSPECT_AFTER = 500 * _MILLISECOND
 # A waiter that is woken, loses the race for the lock and sleeps again uses less CPU than this.
 _MAX_RETRY_TIME = 300_000
 _MAX_NAMES = 512
+_MAX_CHECKED = 8  # of a lock's waiters; the longest waiting are the next to get it
 _RECENTLY_DEPARTED = 16  # the waits of any others end at the drain
 
 
@@ -40,7 +41,7 @@ class LockWatch:
         slot: Callable[[], tuple[int, int]],
         family: Callable[[], Iterable[Scene]],
     ) -> None:
-        """`ask` has `inspect` called at a given time. `slot` gives this tick's start and length."""
+        """`ask` has `inspect` called at a given time. `slot` gives this tick's start and error."""
         self.waits: dict[Thread, Waiting] = {}
         self._slot, self._family = slot, family
         self._scene, self._ask, self._agenda = scene, ask, agenda
@@ -58,6 +59,7 @@ class LockWatch:
         key, timed = tuple(frames[-SITE_DEPTH:]), thread.wait.state.timed
         if wait := self.waits.get(thread):
             if wait.line == thread.syscall and wait.frames == frames and self._only_retried(wait):
+                wait.stirred = NEVER
                 return
             self._end(wait)
         site = self._sites.at(key)
@@ -102,7 +104,10 @@ class LockWatch:
     def _end(self, wait: Waiting, end: int = 0) -> None:
         del self.waits[wait.thread]
         start, interval = self._slot()
-        wait.end, wait.error = max(end or start, wait.start + 1000), max(wait.error, interval)
+        wait.end, wait.error = (
+            max(min(end or start, wait.stirred), wait.start + 1000),
+            max(wait.error, interval),
+        )
         if lock := wait.lock:
             if lock.stands():
                 lock.holds[-1].end = max(lock.holds[-1].end, wait.end)
@@ -184,7 +189,7 @@ class LockWatch:
         if not waits:
             lock.due = NEVER
             return
-        holder = lock.holder
+        holder, began = lock.holder, time.monotonic_ns()
         if lock.stands() and holder and holder.thread and holder.scene.is_still(holder.thread):
             lock.holds[-1].end = time.monotonic_ns()
         else:
@@ -198,8 +203,13 @@ class LockWatch:
                 holder = again or (yield from self._scene.holder(lock.kind, lock.address, self._family()))
             except Unreadable:
                 holder = None
-            # The proof is of use only if it was made during a wait.
-            if any(not wait.end and self._scene.is_asleep(wait.thread) for wait in waits):
+            # The proof counts only for waits that were going on. Ticks may notice an end later than this.
+            for wait in waits[:_MAX_CHECKED]:
+                if not self._scene.is_asleep(wait.thread):
+                    wait.stirred = min(wait.stirred, began - 1000)
+                elif wait.thread.syscall == wait.line:
+                    wait.stirred = NEVER
+            if any(not wait.end and wait.stirred == NEVER for wait in waits):
                 lock.note(holder, time.monotonic_ns())
         now = lock.followed = time.monotonic_ns()
         held = now - (lock.held_since or now)
