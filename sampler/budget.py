@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 # Below this rate only waiting threads are sampled less often, until they are down to the next.
 _CPU_RATE, _WAITING_RATE = 20.0, 1.5
-_AIM = 0.87  # of the budget, which leaves room for noise and for closing chunks
-_TOLERANCE = (0.78, 0.94)
+_AIM = 0.82  # of the budget, which leaves room for noise and for closing chunks
+_TOLERANCE = (0.75, 0.88)
 _HOG_COST = 0.005  # seconds a tick
 
 

@@ -157,6 +157,7 @@ class Roster:
                 thread.hidden = thread.name == HIDDEN_NAME
                 self._dormant.append(thread)
                 self.read([thread])
+                self._unexplained -= thread.runtime  # or it would hide as much of other threads' time
                 thread.billed = thread.runtime if self._enrolling else 0
                 self.renamed.add(thread)
 

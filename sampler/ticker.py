@@ -41,7 +41,7 @@ class Ticker:
     def follow(self, plan: Plan, interval: int, round_length: float) -> None:
         self._refresh_ticks = max(1, int(_STATE_AGE * plan.rate) - 1)
         self._refresh_limit = 2 * plan.max_waiting_threads or 1 << 30
-        self._next_refresh = self._last_change = 0
+        self._next_refresh = self._next_naming = self._last_change = 0
         self.rounds = Rounds(interval)
         self.rounds.length = round_length
         self.visitor.follow(plan, interval)
@@ -78,6 +78,9 @@ class Ticker:
             self._close_round(tick, changed)
         if refresh:
             changed += self._refresh_states(tick, changed)
+            if roster.has_unnamed and tick >= self._next_naming:  # a thread may not live until the drain
+                self._next_naming = tick + self._refresh_ticks
+                roster.read_names()
         visitor.active, visitor.stand_ins, visitor.holder, visitor.steady = [], [], 0, None
         if changed:
             visitor.sample(tick, changed)
