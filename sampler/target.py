@@ -1,6 +1,7 @@
 """One enrolled process, from its ticks to its records."""
 
 import contextlib
+import errno
 import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -93,6 +94,8 @@ class Target:
             return
         if isinstance(error, PermissionError) and self.process.memory.is_alive():
             self.problem = "may no longer be read; run the daemon with CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH"
+        elif isinstance(error, OSError) and error.errno == errno.EMFILE:
+            self.problem = "could not be read (Too many open files); raise the daemon's limit"
         elif error and self.process.memory.is_alive():
             self.problem = f"could not be read ({error}); it is tried again"
         self.close_slice(failed_tick=error is not None)
