@@ -30,6 +30,9 @@ _LOOKS_PER_AGE = 16
 _SETTLING = 8  # seconds in which a process may still change its title, user or cgroup
 _YOUNG = 0.9
 _LOADING = 0.1
+# For a minute after a worker was recycled there are more scans, so that little of the next one is missed.
+_QUICK_SECONDS, _QUICK_PAUSE, _QUICK_MOST_NEW = 60, 0.25, 8
+_SHORTEST_WORKER = 2
 
 
 @dataclass(slots=True, eq=False)
@@ -41,6 +44,7 @@ class Candidate:
     problem: str = ""  # only for Python processes
     libraries: int | None = None  # their size, if it was found not to be Python
     watched: Watched | None = None
+    enrolled: bool = False  # at any time
     examining: asyncio.Task[None] | None = None
     aside_until: float = 0.0
     due: float = 0.0
@@ -55,6 +59,8 @@ class Discovery:
         self._targets = [naming.with_user_id(target) for target in targets]
         self._eager = eager
         self._stopped = False
+        self._quick_until = 0.0
+        self._quick_scan: asyncio.TimerHandle | None = None
         self._new_pids = procfs.NewPids()
         self._looks: list[tuple[float, int]] = []
         self._young = Allowance(burst=32, per_second=1)
@@ -74,8 +80,16 @@ class Discovery:
             due, pid = heapq.heappop(self._looks)
             if pid in self.known and self.known[pid].due == due:
                 pids.append(pid)
+        count = len(self.known)
         for pid in pids:
             self._look(pid)
+        if len(self.known) - count > _QUICK_MOST_NEW:
+            self._quick_until = 0
+        if self._quick_scan:
+            self._quick_scan.cancel()
+            self._quick_scan = None
+        if now < self._quick_until:
+            self._quick_scan = asyncio.get_running_loop().call_later(_QUICK_PAUSE, self.scan)
 
     async def settle(self, seconds: float) -> None:
         """Scans, and waits for the processes that are being examined."""
@@ -106,7 +120,8 @@ class Discovery:
         except OSError:
             return self._look_later(known) if known else self._new_pids.list_again()
         if stat is None:
-            self.known.pop(pid, None)
+            if known:
+                self._forget(known)
         elif known is None or known.stat.start_time != stat.start_time:
             self.known[pid] = candidate = Candidate(stat)
             if not stat.kernel:
@@ -121,6 +136,12 @@ class Discovery:
                 return self._look_later(known)
             self._start_examining(known)
         return None
+
+    def _forget(self, candidate: Candidate) -> None:
+        del self.known[candidate.stat.pid]
+        parent = self.known.get(candidate.stat.parent)
+        if candidate.enrolled and parent and parent.watched and candidate.stat.age > _SHORTEST_WORKER:
+            self._quick_until = time.monotonic() + _QUICK_SECONDS
 
     def _may_have_changed(self, candidate: Candidate, before: Stat) -> bool:
         if candidate.libraries is not None:  # it may have loaded libpython since
@@ -246,6 +267,7 @@ class Discovery:
             return
         if candidate.watched:
             self._recorder.disenroll(candidate.watched)
+        candidate.enrolled = True
         candidate.watched = self._recorder.enroll(candidate.stat, service, candidate.program, runtime)
 
     def _release(self, watched: Watched, aside: float) -> None:

@@ -35,7 +35,7 @@ from stackreel.sampler.protocol import ADMINS
 
 log = logging.getLogger(__name__)
 
-TICK = 1.0
+TICK = 0.97  # seconds; leaves time to examine a process, so that it is enrolled within one
 QUERIES_EACH = 2  # at once, for each user
 QUERIES_OF_USERS = 6  # at once, for all who are not admins
 _FLUSH_SECONDS = 3

@@ -99,17 +99,18 @@ class Traces:
             what = f"service {selection.service}" if selection.service else "process"
             raise StackreelError(f"no {what} that you may trace is being recorded; `stackreel ps` lists them")
         self._all.append(trace)
-        self.running[trace] = asyncio.get_running_loop().call_later(request.duration, self.stop, trace)
+        self.running[trace] = asyncio.get_running_loop().call_later(request.duration, self.stop, trace, False)
         own = [other for other in self._all if other.caller.uid == caller.uid and other not in self.running]
         for old in own[:-KEPT]:
             self._all.remove(old)
         self._changed()
         return trace
 
-    def stop(self, trace: Trace) -> None:
+    def stop(self, trace: Trace, early: bool = True) -> None:
         if timer := self.running.pop(trace, None):
             timer.cancel()
-            trace.end = min(trace.end, max(trace.start, Clock.now().wall))
+            if early:
+                trace.end = min(trace.end, max(trace.start, Clock.now().wall))
             self._changed()
             for listener in self.on_stopped:
                 listener(trace)
