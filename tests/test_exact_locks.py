@@ -66,7 +66,9 @@ def test_it_supplies_the_holder_that_samples_cannot_prove(targets, daemon):
     with target.trace(rate=200, locks=True) as traced:
         truth = target.play("contended", "by_with")
     assert locks(daemon, sampled)["episodes"][0]["holder"] is None
-    holder = locks(daemon, traced)["episodes"][0]["holder"]
+    # The first episode may seem to reach into the second trace.
+    episodes = [each for each in locks(daemon, traced)["episodes"] if each["end"] - each["start"] > 200_000]
+    holder = max(episodes, key=lambda each: each["end"])["holder"]
     assert (holder["thread"], holder["took"]["line"]) == ("holder", truth["took"])
     assert "held by holder" in daemon.run("locks", "--trace", traced).stdout
 
