@@ -12,7 +12,7 @@ from stackreel.sampler.cpython.names import ThreadNames
 from stackreel.sampler.cpython.objects import Objects
 from stackreel.sampler.cpython.runtime import Runtime
 from stackreel.sampler.linux.memory import Unreadable
-from stackreel.sampler.linux.process import Process
+from stackreel.sampler.linux.process import ENDED, Process
 from stackreel.sampler.thread import LabelTask, Thread
 
 HIDDEN_NAME = "stackreel-agent"
@@ -101,7 +101,7 @@ class Roster:
             except OSError:
                 try:
                     line = self._process.read(thread.tid, "schedstat") if thread.schedstat_fd < 0 else b""
-                except (FileNotFoundError, ProcessLookupError):
+                except ENDED:
                     line = b""
             if line != thread.schedstat:
                 if not line:
@@ -150,7 +150,7 @@ class Roster:
         new = sorted(ids - self.threads.keys())[: MAX_THREADS - len(self.threads)]
         self.stale = len(new) > _MAX_NEW_AT_ONCE
         for tid in new[:_MAX_NEW_AT_ONCE]:
-            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            with contextlib.suppress(*ENDED):
                 own_id = self._process.own_id(tid)
                 thread = Thread(self._process, tid, next(self._places))
                 self.threads[tid] = self._by_own_id[own_id] = thread
@@ -208,7 +208,7 @@ class Roster:
             if previous := self.by_state.get(state.address):
                 self.detach(previous)
             if thread.syscall_fd < 0:
-                with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                with contextlib.suppress(*ENDED):
                     thread.syscall_fd = self._process.keep_open(thread.tid, "syscall")
             thread.attach(interpreter, state)
             thread.label_task = self.label_task

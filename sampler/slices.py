@@ -10,7 +10,7 @@ from stackreel.sampler.records import CONTINUED, Frame, State
 from stackreel.sampler.tables import Tables
 from stackreel.sampler.thread import SKIPPED, Change, Thread
 
-_CHANGES_PER_STEP = 100
+_CHANGES_PER_STEP = 60
 
 Record = tuple[object, ...]
 

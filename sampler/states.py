@@ -2,7 +2,7 @@
 
 import os
 
-from stackreel.sampler.linux.process import Process
+from stackreel.sampler.linux.process import ENDED, Process
 from stackreel.sampler.linux.syscalls import RUNNING, Wait, parse_wait
 from stackreel.sampler.records import Activity, State
 from stackreel.sampler.roster import Roster
@@ -26,7 +26,7 @@ class States:
             if thread.syscall_fd >= 0:
                 return os.pread(thread.syscall_fd, 192, 0)
             return self._process.read(thread.tid, "syscall")
-        except (FileNotFoundError, ProcessLookupError):
+        except ENDED:
             return b""
 
     def wait(self, thread: Thread, line: bytes) -> Wait | None:

@@ -74,6 +74,13 @@ def test_a_sleeper_that_wakes_behind_a_c_call_waits_for_the_gil(targets, daemon)
     assert (hog["activity"], hog["gil"]) == ("sleep", True)
 
 
+def test_threads_that_end_while_they_are_read_cost_the_process_nothing(targets, tmp_path):
+    path = record(tmp_path, pid=targets.start("spending.py", "churn").pid, duration="2s", rate=2000)
+    runs = [run for run, _ in runs_of(path)]
+    assert len({run.thread.process for run in runs}) == 1
+    assert len({run.thread.tid for run in runs}) > 20
+
+
 @on_versions(["3.11", "3.12", "3.13", "3.15"])
 def test_a_reused_code_address_never_keeps_its_old_name(python, targets, tmp_path):
     target = targets.start("spending.py", "reuse", python=python)

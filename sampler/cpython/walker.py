@@ -53,6 +53,7 @@ class Walker:
         "_entry",
         "_good_through",
         "_interpreter",
+        "_lasting",
         "_reusable",
         "frames",
         "moved",
@@ -64,6 +65,7 @@ class Walker:
         self._interpreter = interpreter
         self._data = b""
         self._entry = 0
+        self._lasting = False  # two more looks at the thread state also found a generator running
         self.unchanged = 0  # placed frames that the last walk found the same, byte for byte
         self._reusable = 0  # leading frames that stand as long as the copy is the same up to their end
         self._good_through = _FOREVER  # the earliest epoch at which the code of one of those expires
@@ -146,6 +148,9 @@ class Walker:
         marked, header = layout.frame_stacktop >= 0, layout.frame_localsplus
         words = memoryview(data)[: aim.status_at].cast("Q")
         generators = running_generators(interpreter, data, aim, epoch) if aim.generators else []
+        if generators:  # they were copied a moment after the frames, and may have started only then
+            looks = (status[EXC_INFO], struct.unpack_from("Q", data, aim.size - 8)[0])
+            self._lasting = mode != MOVING or aim.no_generator not in looks
         stack_top, reusable, doubtful, cut = status[TOP], _FOREVER, _FOREVER, False
         if placed:
             caller, caller_address, caller_at, resume, _, entry, caller_top = placed[-1]
@@ -246,6 +251,8 @@ class Walker:
                 self._mark_cut()
                 self._place(generator, generator.site.frame)
         elif link not in aim.generators and self._is_entry(link):
+            if generators and not (self._lasting or self._last_holds(generators[-1], data)):
+                generators.clear()
             while generators and self._place_if_linked(generators[-1], link):
                 generators.pop()
             self._entry = link
@@ -268,7 +275,7 @@ class Walker:
             if not (generators and self._last_holds(generators[-1], data)):
                 if not (agrees and site.role & ENTERS_C):
                     return
-                if generators and struct.unpack_from("Q", data, aim.size - 8)[0] == aim.no_generator:
+                if generators and not self._lasting:
                     return
         while generators and self._place_if_linked(generators[-1], 0):
             generators.pop()

@@ -1,5 +1,6 @@
 """A process's folder in /proc, held open so that a reused pid cannot stand in for it."""
 
+import contextlib
 import os
 import re
 import resource
@@ -7,13 +8,14 @@ import time
 
 from stackreel.sampler.linux.memory import Memory
 
+ENDED = (FileNotFoundError, ProcessLookupError)
 _SPARE_DESCRIPTORS = 64
 _SWITCHES = re.compile(rb"ctxt_switches:\s+(\d+)")
 _NAMESPACE_IDS = re.compile(rb"^NSpid:(.*)", re.MULTILINE)
 
 
 class Process:
-    """Methods raise ProcessLookupError or FileNotFoundError once the process or thread is gone."""
+    """Methods raise one of ENDED once the process or thread is gone."""
 
     def __init__(self, pid: int, start_time: int) -> None:
         self.pid = pid
@@ -71,12 +73,17 @@ class Process:
         return int(self._namespace_ids(tid)[-1]) if self.in_other_namespace else tid
 
     def is_stopped(self, tid: int) -> bool:
-        return self._stat(tid)[0] in (b"T", b"t")
+        """False for a thread that has ended."""
+        with contextlib.suppress(*ENDED):
+            return self._stat(tid)[0] in (b"T", b"t")
+        return False
 
     def is_on_cpu(self, tid: int) -> bool:
         """ "Running" also means queued. A thread on a CPU was put there once more than it was taken off."""
-        left = sum(map(int, _SWITCHES.findall(self.read(tid, "status"))))
-        return int(self.read(tid, "schedstat").split()[2]) > left
+        with contextlib.suppress(*ENDED):
+            left = sum(map(int, _SWITCHES.findall(self.read(tid, "status"))))
+            return int(self.read(tid, "schedstat").split()[2]) > left
+        return False
 
     def close(self) -> None:
         self.memory.close()

@@ -94,6 +94,15 @@ def pool():
         threading.Thread(target=loop).start()
 
 
+def churn():
+    while True:
+        threads = [threading.Thread(target=time.sleep, args=(0.001,)) for _ in range(8)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+
+
 def states():
     def compress():
         data = bytes(range(256)) * 40_000
