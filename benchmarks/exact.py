@@ -52,7 +52,7 @@ def holds(folder: Path, targets: Targets, seconds: float) -> None:
                 ]
             cuts = statistics.quantiles(lengths, n=100)
             print(
-                f"holds, {label}: median {cuts[49]:.0f} µs, 99th percentile {cuts[98]:.0f} µs, of {len(lengths)}"
+                f"{len(lengths)} holds {label}: median {cuts[49]:.0f} µs, 99th percentile {cuts[98]:.0f} µs"
             )
 
 

@@ -1,1 +1,1 @@
-"""Stackreel, a flight recorder for Python on Linux. Imports nothing, so the agent and the sampler stay light."""
+"""A flight recorder for Python on Linux. Imports nothing, so the agent and the sampler stay light."""
