@@ -10,9 +10,10 @@ from typing import Any
 
 import msgpack
 
-from stackreel.sampler.budget import Pace, Throttle
+from stackreel.sampler.accounts import Accounts
 from stackreel.sampler.inbox import Inbox
 from stackreel.sampler.inspections import Inspections
+from stackreel.sampler.linux.process import ENDED
 from stackreel.sampler.protocol import ADMINS, Command, Drain, Drained, Enroll, Plan, Report
 from stackreel.sampler.rest import Bell
 from stackreel.sampler.schedule import Group, Schedule, fail
@@ -23,7 +24,6 @@ from stackreel.sampler.target import Target
 # Without drains buffers would grow for ever, so ticks are missed instead, as when the daemon is stopped.
 _PARK_AFTER = 10_000_000_000
 _SHORT_WAIT = 40_000_000  # a command may wait this long
-_BUDGET_PERIOD = 900_000_000
 
 Chore = Iterator[None]  # work in steps of a few hundred microseconds
 
@@ -42,10 +42,7 @@ class Sampler:
         self._tables: dict[int, Tables] = {}
         self._park_at = 0
         self._inspections = Inspections(self._guarded)
-
-        self._throttles: dict[str, Throttle] = defaultdict(Throttle)
-        self._budget_mark = (time.monotonic_ns(), time.process_time(), 0.0)
-        self._drain_costs: list[float] = []
+        self._accounts = Accounts()
 
     def run(self) -> None:
         """Returns when the daemon closes the pipe."""
@@ -115,7 +112,7 @@ class Sampler:
                 self._schedule.remove(target)
                 if command == Command.REPLAN:
                     target.plan = Plan(*fields[1])
-                    self._schedule.place(target, self._pace(target))
+                    self._schedule.place(target, self._accounts.pace(target))
                 else:
                     target.end()
             self._orders.popleft()
@@ -135,7 +132,7 @@ class Sampler:
         try:
             target = self._targets[order.key] = Target(order, self._bell)
         except OSError as error:
-            gone = isinstance(error, FileNotFoundError | ProcessLookupError)
+            gone = isinstance(error, ENDED)
             remedy = "raise the daemon's limit" if error.errno == errno.EMFILE else "see docs/install.md"
             problem = "" if gone else f"could not be opened ({error.strerror}); {remedy}"
             self._refused.append(Report(order.key, ADMINS, 0.0, 0, 0, 0, 0, True, problem))
@@ -143,7 +140,7 @@ class Sampler:
         self._inspections.watch(target)
         yield from self._guarded(target, target.prepare())
         if not target.ended:
-            self._schedule.place(target, self._pace(target))
+            self._schedule.place(target, self._accounts.pace(target))
 
     def _drain(self, order: Drain) -> Chore:
         started = time.process_time()
@@ -174,8 +171,7 @@ class Sampler:
         full = [owner for owner, tables in self._tables.items() if tables.is_full]
         with open(self._answers, "wb", closefd=False) as answers:
             answers.write(pack(Drained(packed, reports, full, self._inspections.take_deadlocks(), stalls)))
-        self._drain_costs.append(time.process_time() - started)
-        self._keep_budgets(order.daemon_cpu)
+        self._keep_budgets(time.process_time() - started, order.daemon_cpu)
 
     def _drain_target(self, target: Target, records: dict[int, list[Record]], reports: list[Report]) -> Chore:
         target.close_slice()
@@ -186,39 +182,10 @@ class Sampler:
         yield from target.encode(tables, records[owner])
         self._inspections.encode(target, tables, fresh, records[owner])
 
-    def _pace(self, target: Target) -> Pace:
-        plan = target.plan
-        return (
-            self._throttles[plan.account].pace(plan.rate, target.full_tick_cost)
-            if plan.budget
-            else Pace(plan.rate)
-        )
-
-    def _keep_budgets(self, daemon_cpu: float) -> None:
-        then, own_before, daemon_before = self._budget_mark
-        now = time.monotonic_ns()
-        if now - then < _BUDGET_PERIOD:
-            return
-        own, seconds = time.process_time(), (now - then) / 1e9
-        self._budget_mark = (now, own, daemon_cpu)
-        # Drains beyond one a second were asked for by queries, and must not cost the recording its rate.
-        drains, self._drain_costs = self._drain_costs, []
-        spent = own - own_before - sum(drains) * max(0.0, 1 - seconds / len(drains))
-
-        accounts: dict[str, list[Target]] = defaultdict(list)
-        for target in self._targets.values():
-            if not target.ended:
-                accounts[target.plan.account].append(target)
-        weights = {
-            name: sum((t.tick_cost + 1e-6) * t.pace.rate for t in owned) for name, owned in accounts.items()
-        }
-        for name, owned in accounts.items():
-            if budget := owned[0].plan.budget:
-                used = spent / seconds * weights[name] / sum(weights.values())
-                if not name:
-                    used += min((daemon_cpu - daemon_before) / seconds, budget / 3)
-                self._throttles[name].adjust(used, budget, [target.full_tick_cost for target in owned])
-                for target in owned:
-                    if (pace := self._pace(target)).rate != target.pace.rate:
-                        self._schedule.place(target, pace)
-                    target.pace, target.ticker.rounds.length = pace, pace.round_length
+    def _keep_budgets(self, drain_cost: float, daemon_cpu: float) -> None:
+        targets = [target for target in self._targets.values() if not target.ended]
+        if self._accounts.charge(targets, drain_cost, daemon_cpu):
+            for target in targets:
+                if (pace := self._accounts.pace(target)).rate != target.pace.rate:
+                    self._schedule.place(target, pace)
+                target.pace, target.ticker.rounds.length = pace, pace.round_length
