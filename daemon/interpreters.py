@@ -14,6 +14,7 @@ from stackreel.sampler.cpython.finder import (
     reject_small,
 )
 from stackreel.sampler.cpython.runtime import Runtime
+from stackreel.sampler.linux.process import living_thread
 
 __all__ = ["Interpreters", "NoPermission", "NoSuchProcess", "NotPython", "UnknownVersion"]
 
@@ -30,6 +31,7 @@ class Interpreters:
 
     async def identify(self, pid: int) -> Runtime:
         """Raises NoSuchProcess, NoPermission, NotPython or UnknownVersion."""
+        pid = living_thread(pid)
         reject_small(pid)
         found = asyncio.get_running_loop().run_in_executor(self._threads, self._finder.find, pid)
         try:

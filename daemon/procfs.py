@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
+from stackreel.sampler.linux.process import living_thread
 from stackreel.sampler.protocol import ADMINS
 
 _CLOCK_TICKS = os.sysconf("SC_CLK_TCK")
@@ -52,7 +53,10 @@ def read_stat(pid: int) -> Stat | None:
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         return None
     fields = rest.split(b" ", 36)
-    if len(fields) < 36 or fields[0] in b"ZX" or fields[35] == b"-1":
+    if len(fields) < 36 or fields[35] == b"-1":
+        return None
+    # A main thread that has exited is a zombie, while the other threads go on.
+    if fields[0] in b"ZX" and (fields[17] == b"1" or living_thread(pid) == pid):
         return None
     kernel = bool(int(fields[6]) & _KERNEL_THREAD)
     return Stat(pid, int(fields[1]), int(fields[19]), kernel, (name, fields[23], fields[25]), fields[20])
@@ -60,6 +64,7 @@ def read_stat(pid: int) -> Stat | None:
 
 def describe(pid: int) -> Description:
     """Can block for as long as the process holds the lock on its memory map."""
+    pid = living_thread(pid)
     command = read(f"/proc/{pid}/cmdline", _MAX_COMMAND).decode(errors="replace")
     return Description(command.rstrip("\0").split("\0"), cgroup_of(pid), os.stat(f"/proc/{pid}").st_uid)
 

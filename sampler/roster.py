@@ -4,20 +4,24 @@ import contextlib
 import itertools
 import os
 import time
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 
 from stackreel.sampler.cpython.code import CodeCache
+from stackreel.sampler.cpython.guests import states_in_use
 from stackreel.sampler.cpython.interpreter import Interpreter, ThreadState, interpreter_addresses
 from stackreel.sampler.cpython.names import ThreadNames
 from stackreel.sampler.cpython.objects import Objects
 from stackreel.sampler.cpython.runtime import Runtime
+from stackreel.sampler.cpython.walker import WAITING
 from stackreel.sampler.linux.memory import Unreadable
 from stackreel.sampler.linux.process import ENDED, Process
+from stackreel.sampler.records import CUT, Frame
 from stackreel.sampler.thread import LabelTask, Thread
 
 HIDDEN_NAME = "stackreel-agent"
 MAX_THREADS = 8192
 _MAX_NEW_AT_ONCE = 64
+_SPARE_STATES = 1024  # that are read although no thread can own them
 
 
 class Roster:
@@ -136,8 +140,13 @@ class Roster:
             self._list_threads()
         try:
             self._list_interpreters()
-            for interpreter in self.interpreters if not self.stale else ():
-                for state in reversed([*interpreter.thread_states(self._known_states)]):
+            room = 0 if self.stale else 2 * len(self.threads) + _SPARE_STATES
+            for interpreter in self.interpreters:
+                states = [*itertools.islice(interpreter.thread_states(self._known_states), room)]
+                room -= len(states)
+                if any(state.native_id and state.native_id not in self._by_own_id for state in states):
+                    self._list_threads()
+                for state in reversed(states):
                     self._attach(interpreter, state)
         except Unreadable:  # a list changed under us
             self._known_states.clear()
@@ -151,10 +160,10 @@ class Roster:
         self.stale = len(new) > _MAX_NEW_AT_ONCE
         for tid in new[:_MAX_NEW_AT_ONCE]:
             with contextlib.suppress(*ENDED):
-                own_id = self._process.own_id(tid)
                 thread = Thread(self._process, tid, next(self._places))
-                self.threads[tid] = self._by_own_id[own_id] = thread
-                thread.hidden = thread.name == HIDDEN_NAME
+                self.threads[tid] = self._by_own_id[thread.own_id] = thread
+                exited = tid == self._process.pid != self._process.memory.pid
+                thread.hidden = thread.name == HIDDEN_NAME or exited
                 self._dormant.append(thread)
                 self.read([thread])
                 self._unexplained -= thread.runtime  # or it would hide as much of other threads' time
@@ -191,8 +200,6 @@ class Roster:
     def _attach(self, interpreter: Interpreter, state: ThreadState) -> None:
         thread = self._by_own_id.get(state.native_id)
         if thread is None and state.native_id:
-            self._list_threads()
-            thread = self._by_own_id.get(state.native_id)
             leader = self.threads.get(self._process.pid)
             if thread is None and leader and not leader.copier and len(self.threads) == 1:
                 thread = leader  # early 3.11 keeps the parent's id after a fork
@@ -217,6 +224,47 @@ class Roster:
             self.renamed.add(thread)
             self._unnamed.append(thread.ident)
 
+    def follow_guests(self, threads: Iterable[Thread]) -> None:
+        """Moves each to the subinterpreter in which it runs code, or back to where it came from."""
+        idents = sorted(thread.ident for thread in self.by_state.values())
+        try:
+            found = {
+                state.ident: (each, state) for each, state in states_in_use(self.interpreters[1:], idents)
+            }
+        except Unreadable:
+            return
+        for thread in threads:
+            if not (copier := thread.copier):
+                continue
+            guest = found.get(thread.ident) or (found.get(0) if thread.tid == self._process.pid else None)
+            if guest and guest[1][:2] == (copier.state, thread.serial):
+                continue
+            if home := thread.home:
+                self._move(thread, *home)
+            if guest:
+                assert thread.copier and thread.walker
+                here = ThreadState(thread.copier.state, thread.serial, thread.own_id, thread.ident)
+                home = (thread.copier.interpreter, here)
+                try:
+                    thread.settle()
+                    epoch = time.monotonic_ns()
+                    thread.walker.walk(thread.copier.take(), epoch, WAITING)
+                    below = thread.walker.frames
+                except Unreadable:
+                    below = [CUT]
+                self._move(thread, guest[0], guest[1]._replace(ident=thread.ident), below)
+                thread.home = home
+
+    def _move(
+        self, thread: Thread, interpreter: Interpreter, state: ThreadState, below: Sequence[Frame] = ()
+    ) -> None:
+        self.detach(thread)
+        if previous := self.by_state.get(state.address):
+            self.detach(previous)
+            self.stale = True
+        thread.attach(interpreter, state, below)
+        self.by_state[state.address] = thread
+
     def detach(self, thread: Thread) -> None:
         if thread.copier:
             self.by_state.pop(thread.copier.state, None)
@@ -232,7 +280,8 @@ class Roster:
         thread.wait, thread.schedstat = None, b""
         self.departed.append((thread, self.tick))
         (self._lively if thread in self._lively else self._dormant).remove(thread)
-        self._by_own_id = {i: other for i, other in self._by_own_id.items() if other is not thread}
+        if self._by_own_id.get(thread.own_id) is thread:
+            del self._by_own_id[thread.own_id]
         self.stale = True
 
     @property

@@ -67,7 +67,7 @@ class States:
 
     def check_stopped(self) -> None:
         """A thread that is stopped inside a system call still shows that call."""
-        if (stopped := self._process.is_stopped(self._process.pid)) != self.stopped:
+        if (stopped := self._process.is_stopped(self._process.memory.pid)) != self.stopped:
             self._set_stopped(stopped)
 
     def _set_stopped(self, stopped: bool) -> None:

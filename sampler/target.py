@@ -141,7 +141,9 @@ class Target:
     def _look_over(self, gone: bool) -> None:
         roster = self.roster
         owner = self.process.owner()
-        if gone or not self.process.memory.is_alive():
+        if gone or not (
+            self.process.memory.is_alive() if owner == self.owner else self.process.is_reachable()
+        ):
             raise Unreadable
         if owner != self.owner:  # nobody can say which samples are from before the change
             self.owner, self._stream_owner = owner, ADMINS

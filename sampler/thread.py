@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable, Sequence
 
 from stackreel.sampler.cpython.copier import COLLECTING, CONTEXT_VERSION, EPOCH, EXC_INFO, Copier, Copy
+from stackreel.sampler.cpython.heap_frames import HeapCopier, HeapWalker
 from stackreel.sampler.cpython.interpreter import Interpreter, ThreadState
-from stackreel.sampler.cpython.walker import Placed, Walker
+from stackreel.sampler.cpython.walker import MOVING, Placed, Walker
 from stackreel.sampler.haunts import Haunt, Haunts
 from stackreel.sampler.linux.process import Process
 from stackreel.sampler.linux.syscalls import Wait
@@ -18,7 +19,7 @@ SKIPPED = State(Activity.SKIPPED)
 _LASTING = {Activity.PYTHON, Activity.NATIVE, Activity.RUNNABLE, Activity.STOPPED}
 # These go on only while not a byte of the stack changes: else it is another wait, or another collection.
 _FROZEN = {Activity.GIL, Activity.GC}
-_PYTHON = Activity.PYTHON
+_PYTHON, _NATIVE = Activity.PYTHON, Activity.NATIVE
 _NO_FRAMES: tuple[Frame, ...] = ()
 
 # The tick at which a run starts; its state; how many frames it shares with the run before; the frames
@@ -33,6 +34,7 @@ class Thread:
         "_abridged",
         "_context_version",
         "_depth",
+        "_extra",
         "_leaf",
         "_task",
         "billed",
@@ -41,9 +43,11 @@ class Thread:
         "copier",
         "haunts",
         "hidden",
+        "home",
         "ident",
         "label_task",
         "name",
+        "own_id",
         "pending",
         "place",
         "quiet",
@@ -62,6 +66,7 @@ class Thread:
 
     def __init__(self, process: Process, tid: int, place: int) -> None:
         self.tid = tid
+        self.own_id = process.own_id(tid)
         self.place = place  # in the round robin
         self.name = process.thread_name(tid)
         self.hidden = False
@@ -77,6 +82,7 @@ class Thread:
         self.walker: Walker | None = None
         self.haunts: Haunts | None = None
         self.serial = self.ident = 0
+        self.home: tuple[Interpreter, ThreadState] | None = None  # while it is a guest in another interpreter
         self.quiet: list[Frame] = []  # a stack whose waits are known to be for a condition
         self.label_task: LabelTask | None = None
         self._task = (0, "")  # a context version, and the task that ran in it
@@ -87,21 +93,26 @@ class Thread:
         self.state: State | None = None  # of the open run, apart from what holds only for its start
         self._context_version = self._depth = 0
         self._leaf: Frame | None = None
+        self._extra = _NO_FRAMES
         self._abridged = True
 
     @property
     def has_entered_a_context(self) -> bool:
         return self._context_version > 1
 
-    def attach(self, interpreter: Interpreter, state: ThreadState) -> None:
+    def attach(self, interpreter: Interpreter, state: ThreadState, below: Sequence[Frame] = ()) -> None:
         self.settle()
-        self.copier, self.walker = Copier(interpreter, state.address), Walker(interpreter)
-        self.haunts = Haunts(interpreter, state.address)
+        if interpreter.layout.heap_frames:
+            self.copier, self.walker = HeapCopier(interpreter, state.address), HeapWalker(interpreter, below)
+        else:
+            self.copier, self.walker = Copier(interpreter, state.address), Walker(interpreter, below)
+            self.haunts = Haunts(interpreter, state.address)
+        self._abridged = True
         self.serial, self.ident = state.serial, state.ident
 
     def detach(self) -> None:
         self.settle()
-        self.copier = self.walker = self.haunts = None
+        self.copier = self.walker = self.haunts = self.home = None
 
     def settle(self) -> None:
         """Decodes the copies that were put aside."""
@@ -125,6 +136,10 @@ class Thread:
         leaf = frames[-1] if depth else None
         if status[COLLECTING] and state[0] is _PYTHON:
             state, extra = _variant(state, Activity.GC, False), (GC,)
+        elif (state[0] is _PYTHON or state[0] is _NATIVE) and walker.placed:
+            site, _, at, stop, _, _, _ = walker.placed[-1]
+            if site.callable_at and site.frame is leaf:
+                extra = interpreter.callees.at(site, copy[0], at, stop, mode != MOVING)
         if status[EXC_INFO] != copier.no_generator and self.label_task:
             if status[CONTEXT_VERSION] != self._task[0]:
                 newest = not self.pending or copy is self.pending[-1][2]
@@ -141,10 +156,11 @@ class Thread:
             kept == depth == self._depth
             and state == self.state
             and leaf == self._leaf
+            and extra == self._extra
             and (state[0] in _LASTING or (state[0] in _FROZEN and not walker.moved))
         ):
             return
-        self.state, self._depth, self._leaf = state, depth, leaf
+        self.state, self._depth, self._leaf, self._extra = state, depth, leaf, extra
         if depth > (limit := interpreter.max_frames):
             head = limit // 2
             shown = (*frames[:head], CUT, *frames[depth - (limit - head) :], *extra)
@@ -182,10 +198,11 @@ class Thread:
         """Corrects the state of this tick's sample, which has been decoded."""
         if self.changes and self.changes[-1][0] == tick:
             _, old, common, added, kept = self.changes[-1]
+            added = added[: len(added) - len(self._extra)]
             self.changes[-1] = (tick, _variant(state, state.activity, old.turned), common, added, kept)
         elif not self._abridged:
             self.changes.append((tick, state, self._depth, (), self._depth))
-        self.state = state
+        self.state, self._extra = state, _NO_FRAMES
 
     def skip(self, tick: int) -> None:
         """From this tick on nothing is known of the thread, and others stand for it."""

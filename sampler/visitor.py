@@ -82,7 +82,7 @@ class Visitor:
             vector += haunts.vector
             end += haunts.size
         if (
-            read_packed(self._process.pid, vector + interpreter.shared_vector)
+            read_packed(self._process.memory.pid, vector + interpreter.shared_vector)
             != end + interpreter.shared_status.size
         ):
             for thread, haunts in regulars:
@@ -150,6 +150,8 @@ class Visitor:
         if 0 < plan.max_waiting_threads < len(waiting):
             waiting = self._choose(tick, waiting, self._waiting_cursor, plan.max_waiting_threads)
             self.stand_ins = [(thread, thread.boosts[-1][1]) for thread in waiting]
+        if len(self._roster.interpreters) > 1:
+            self._roster.follow_guests(running + waiting)
         for thread in running + waiting:
             self._visit(tick, thread)
 
@@ -174,7 +176,7 @@ class Visitor:
         try:
             copy = copier.take()
         except Unreadable:
-            if not self._process.memory.is_alive():
+            if not self._process.is_reachable():
                 raise
             thread.record_without_stack(tick, state, CUT)
             if copier.interpreter.has_state(copier.state, thread.serial):
@@ -184,7 +186,8 @@ class Visitor:
             return
         status = copy[2]
         self.holder = status[HOLDER]
-        if self.holder != copier.state:
+        # Up to 3.11 a thread that moves to another interpreter keeps the GIL under its old state.
+        if self.holder != copier.state and not (thread.home and self.holder == thread.home[1].address):
             if self.holder not in roster.by_state:
                 roster.notice_holder(self.holder)
         elif status[LOCKED]:
@@ -192,7 +195,11 @@ class Visitor:
                 self._visit_running(tick, thread, copier, copy, PYTHON)
                 return
             state = state._replace(gil=True) if wait is not GIL_WAIT else state
-        if wait is None and copier.interpreter.layout.free_threaded:
+        if (
+            wait is None
+            and copier.interpreter.layout.free_threaded
+            and copier.interpreter.is_attached(copier.state)
+        ):
             self._visit_running(tick, thread, copier, copy, _PYTHON_WITHOUT_GIL)
         else:
             self._visit_still(tick, thread, copy, state)

@@ -24,7 +24,20 @@ bases.update({n: n[13:] for n in numbers if n.startswith("INSTRUMENTED_") and n[
 caches = getattr(opcode, "_inline_cache_entries", {})
 if isinstance(caches, list):
     caches = {name: caches[number] for name, number in numbers.items()}
+effects, jumps = {}, {}
+for name, number in opcode.opmap.items() if sys.version_info >= (3, 11) else ():
+    if number < 256 and not name.startswith("INSTRUMENTED_"):
+        has_argument = number in dis.hasarg if hasattr(dis, "hasarg") else number >= dis.HAVE_ARGUMENT
+        arguments = range(32) if has_argument else [None] * 32
+        effect = [dis.stack_effect(number, argument, jump=False) for argument in arguments]
+        repeats = lambda n: len({b - a for a, b in zip(effect, effect[n:])}) == 1
+        period = next(filter(repeats, (1, 2)), 16)
+        effects[name] = [effect[period] - effect[0], *effect[:period]]
+        if number in dis.hasjrel:
+            jumps[name] = dis.stack_effect(number, 1, jump=True)
 print(json.dumps({
+    "effects": effects,
+    "jumps": jumps,
     "minor": sys.version_info[1],
     "include": sysconfig.get_path("include"),
     "opcodes": numbers,

@@ -65,6 +65,8 @@ FIELDS = {
     "frame_previous": {8: OLD_FRAME + "f_back", 11: FRAME + "previous"},
     "frame_globals": {8: OLD_FRAME + "f_globals", 11: FRAME + "f_globals"},
     "frame_lasti": {8: OLD_FRAME + "f_lasti", 11: None},
+    "frame_state": {8: OLD_FRAME + "f_executing", 10: OLD_FRAME + "f_state", 11: None},
+    "frame_executing": {8: "1", 10: "FRAME_EXECUTING", 11: None},
     "frame_instruction": {11: FRAME + "prev_instr", 13: FRAME + "instr_ptr"},
     "frame_stacktop": {11: FRAME + "stacktop", 14: None},
     "frame_stackpointer": {14: FRAME + "stackpointer"},

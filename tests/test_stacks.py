@@ -7,7 +7,7 @@ import signal
 import pytest
 from daemons import record, running_daemon, stackreel
 from sampling import is_impossible, python_stacks, runs_of
-from support import WORKLOADS, on_versions, wait_until
+from support import CURRENT, OLD, VERSIONS, WORKLOADS, on_versions, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -33,11 +33,14 @@ def check_against_traceback(daemon, target):
     for name, expected in truth.items():
         stack = [[f, file.encode(errors="backslashreplace").decode(), n] for f, file, n in expected["stack"]]
         assert (threads[name]["tid"], python_frames(threads[name])) == (expected["tid"], stack), name
-    assert python_frames(threads["too deep"]) == [*too_deep[:256], ["[cut]", "", 0], *too_deep[-256:]]
+    deepest = python_frames(threads["too deep"])
+    assert deepest[256:] == [["[cut]", "", 0], *too_deep[-256:]]
+    has_heap_frames = too_deep[0][0] == "_bootstrap"
+    assert deepest[0] == ["[cut]", "", 0] if has_heap_frames else deepest[:256] == too_deep[:256]
     assert threads["MainThread"]["tid"] == target.pid
 
 
-@on_versions()
+@on_versions(VERSIONS)
 def test_blocked_threads_equal_the_targets_own_traceback(python, targets, daemon):
     check_against_traceback(daemon, targets.start("blocked.py", python=python))
 
@@ -81,7 +84,7 @@ def test_threads_that_end_while_they_are_read_cost_the_process_nothing(targets, 
     assert len({run.thread.tid for run in runs}) > 20
 
 
-@on_versions(["3.11", "3.12", "3.13", "3.15"])
+@on_versions(["3.9", "3.11", "3.12", "3.13", "3.15"])
 def test_a_reused_code_address_never_keeps_its_old_name(python, targets, tmp_path):
     target = targets.start("spending.py", "reuse", python=python)
     path = record(tmp_path, pid=target.pid, duration="1.2s", rate=200)
@@ -99,7 +102,7 @@ def test_a_reused_code_address_never_keeps_its_old_name(python, targets, tmp_pat
     assert len(seen) >= 5
 
 
-@on_versions()
+@on_versions([OLD[-1], *CURRENT])
 @pytest.mark.parametrize("tree", ["f", "g"])
 def test_stacks_that_change_while_they_are_read_stay_possible(python, tree, targets, tmp_path):
     target = targets.spawn(python, WORKLOADS / "torn.py", tree)

@@ -1,4 +1,4 @@
-"""What a frame's instruction says about the frame and the frames above it (3.11+)."""
+"""What a frame's instruction says about the frame and the frames above it."""
 
 import functools
 from array import array
@@ -52,8 +52,8 @@ class Instructions:
             opcode = opcodes[unit]
             starts.append(unit)
             after = unit + 1 + caches[opcode]
-            if opcode in backward:
-                self._loops.append((self._jump_target(unit, after, opcodes), unit))
+            if opcode in backward and (target := self._jump_target(unit, after, opcodes)) <= unit:
+                self._loops.append((target, unit))
             unit = after
         self._starts = array("i", starts)
         prelude = _prelude(layout)
@@ -71,7 +71,7 @@ class Instructions:
         unit = self._starts[bisect_right(self._starts, unit) - 1]
         opcode = layout.base_opcodes[self._bytecode[2 * unit]]
         role = _roles(layout)[opcode]
-        if opcode == layout.opcodes["BINARY_OP"] and self._bytecode[2 * unit + 1] == _SUBSCRIPT:
+        if opcode == layout.opcodes.get("BINARY_OP") and self._bytecode[2 * unit + 1] == _SUBSCRIPT:
             role |= INLINES
         if unit < self._prelude_end:
             role = PRELUDE
@@ -87,6 +87,8 @@ class Instructions:
         names, distance = self._layout.opcodes, self._bytecode[2 * unit + 1]
         if opcodes[unit] == names.get("ENTER_EXECUTOR") or opcodes[unit - 1] == names["EXTENDED_ARG"]:
             return 0  # a long or hidden jump; too wide a loop only means less is known
+        if self._layout.heap_frames:  # jumps are absolute, and before 3.10 in bytes
+            return distance if self._layout.version >= (3, 10) else distance // 2
         return after - distance
 
 
@@ -102,6 +104,8 @@ def _roles(layout: Layout) -> bytes:
 
 @functools.cache
 def _backward_jumps(layout: Layout) -> frozenset[int]:
+    if layout.heap_frames:
+        return frozenset(n for name, n in layout.opcodes.items() if "JUMP" in name and "FORWARD" not in name)
     return frozenset(
         n for name, n in layout.opcodes.items() if "BACKWARD" in name or name == "ENTER_EXECUTOR"
     )
@@ -110,4 +114,4 @@ def _backward_jumps(layout: Layout) -> frozenset[int]:
 @functools.cache
 def _prelude(layout: Layout) -> frozenset[int]:
     names = ("MAKE_CELL", "COPY_FREE_VARS", "RETURN_GENERATOR", "POP_TOP", "EXTENDED_ARG")
-    return frozenset(layout.opcodes[name] for name in names)
+    return frozenset(layout.opcodes[name] for name in names if not layout.heap_frames)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from operator import itemgetter
 
 from stackreel.sampler.cpython.bytecode import Instructions
+from stackreel.sampler.cpython.layout import Layout
 from stackreel.sampler.cpython.linetable import decode_lines
 from stackreel.sampler.cpython.objects import Objects, word_at
 from stackreel.sampler.linux.memory import Range, Unreadable
@@ -20,11 +21,25 @@ _CALM_AFTER = 1_000_000_000  # nanoseconds without a new code object
 _LONGEST_TRUST = 1_000_000_000
 
 
+def heap_pointer(code: int) -> int:
+    """Frames before 3.11 hold an offset, not a pointer. Added to this, it is as unique as a pointer."""
+    return code * 2 * _MAX_UNITS
+
+
+def _header_size(layout: Layout) -> int:
+    return layout.code_linetable + 8 if layout.heap_frames else layout.code_instructions
+
+
+def _name_field(layout: Layout) -> int:
+    return layout.code_name if layout.heap_frames else layout.code_qualname
+
+
 class Code:
     __slots__ = (
         "address",
         "born",
         "bytecode",
+        "callable_slots",
         "file",
         "first_line",
         "flags",
@@ -46,8 +61,13 @@ class Code:
         def number(offset: int) -> int:
             return int(struct.unpack_from("i", header, offset)[0])
 
-        units = word_at(header, layout.object_size)
-        self.local_count = number(layout.code_nlocalsplus)
+        if layout.heap_frames:
+            instructions = word_at(header, layout.code_code)
+            units, self.local_count = memory.word(instructions + layout.object_size) // 2, 0
+            instructions += layout.bytes_data
+        else:
+            instructions = address + layout.code_instructions
+            units, self.local_count = word_at(header, layout.object_size), number(layout.code_nlocalsplus)
         stack_size = number(layout.code_stacksize)
         slots = self.local_count + stack_size
         if units > _MAX_UNITS or self.local_count < 0 or stack_size < 0 or slots > _MAX_FRAME_SLOTS:
@@ -56,18 +76,19 @@ class Code:
         self.flags = number(layout.code_flags)
         self.first_line = number(layout.code_firstlineno)
         self.frame_size = layout.frame_localsplus + 8 * slots
-        name = word_at(header, layout.code_qualname)
+        name = word_at(header, _name_field(layout))
         self.name = objects.text(name)
         self.file = objects.text(word_at(header, layout.code_filename))
         table = objects.bytes(word_at(header, layout.code_linetable))
         self.line_starts, self.lines = decode_lines(table[: 8 * _MAX_UNITS], self.first_line, layout.version)
-        self.bytecode = memory.read(address + layout.code_instructions, 2 * units)
+        self.bytecode = memory.read(instructions, 2 * units)
+        self.callable_slots: dict[int, int] | None = None
         self.instructions = Instructions(self.bytecode, layout)
         self.pointers: list[int] = []  # the instruction pointers under which its sites are cached
         self.born = time.monotonic_ns()
         self.good_through = 0
         # Without co_version, a new code object can reuse the addresses of all the parts of an old one.
-        self.proof: list[Range] = [(address, layout.code_instructions)]
+        self.proof: list[Range] = [(address, len(header))]
         if layout.code_version < 0:
             self.proof += [(name + layout.str_ascii_data, len(self.name))]
             self.proof += [(word_at(header, layout.code_filename) + layout.str_ascii_data, len(self.file))]
@@ -80,7 +101,7 @@ class Code:
 class Site:
     """One instruction of one code object, with what the walker asks about it."""
 
-    __slots__ = ("code", "code_word", "frame", "loop_start", "role", "size", "unit", "waits")
+    __slots__ = ("callable_at", "code", "code_word", "frame", "loop_start", "role", "size", "unit", "waits")
 
     def __init__(self, code: Code, code_word: int, unit: int) -> None:
         self.code = code
@@ -88,6 +109,7 @@ class Site:
         self.size = code.frame_size
         self.unit, self.role, self.loop_start = code.instructions.describe(unit)
         self.frame = Frame(code.name, code.file, code.line_at(unit), code.first_line)
+        self.callable_at = -1  # in the frame; 0 if this is no call, -1 until Callees has looked
         self.waits = False  # a thread was seen waiting here
 
 
@@ -109,7 +131,7 @@ class CodeCache:
         self._cached_bytes = 0
         self._created = self._last_news = time.monotonic_ns()
         self.orphaned = False  # the process has ended, so code that is not known yet never will be
-        fields = [layout.object_type, layout.object_size, layout.code_qualname, layout.code_filename]
+        fields = [layout.object_type, layout.object_size, _name_field(layout), layout.code_filename]
         fields += [layout.code_linetable, layout.code_firstlineno]
         spans = [slice(at, at + (4 if at == layout.code_firstlineno else 8)) for at in fields]
         if layout.code_version >= 0:
@@ -126,7 +148,7 @@ class CodeCache:
         if address & 7 or not address:
             return None
         try:
-            start = address + layout.code_instructions
+            start = heap_pointer(address) if layout.heap_frames else address + layout.code_instructions
             if tlbc_index:  # free-threaded builds give each thread its own copy of the bytecode
                 memory = self._objects.memory
                 start = memory.word(memory.word(address + layout.code_tlbc) + 8 + 8 * tlbc_index)
@@ -140,6 +162,9 @@ class CodeCache:
             return None
         if pointer - start >= len(code.bytecode):
             return None
+        if self._cached_bytes > 2 * _MAX_CACHED_BYTES:  # sites alone can fill it
+            self.clear()
+            return self.site(code_word, pointer, epoch, tlbc_index)
         site = self.sites.get(pointer)
         if site is None or site.code is not code:
             site = self.sites[pointer] = Site(code, code_word, (pointer - start) >> 1)
@@ -173,7 +198,7 @@ class CodeCache:
 
     def _read(self, address: int, epoch: int) -> Code:
         objects = self._objects
-        header = objects.memory.read(address, objects.layout.code_instructions)
+        header = objects.memory.read(address, _header_size(objects.layout))
         if word_at(header, objects.layout.object_type) != objects.symbols["PyCode_Type"] or (
             not objects.layout.free_threaded and _looks_freed(word_at(header, 0))
         ):

@@ -57,6 +57,8 @@ class Fields:
     frame_previous: int
     frame_globals: int
     frame_lasti: int
+    frame_state: int
+    frame_executing: int
     frame_instruction: int
     frame_stacktop: int
     frame_stackpointer: int

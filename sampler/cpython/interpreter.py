@@ -5,13 +5,16 @@ import struct
 from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
+from stackreel.sampler.cpython.callees import Callees
 from stackreel.sampler.cpython.code import CodeCache
 from stackreel.sampler.cpython.objects import Objects, word_at
 from stackreel.sampler.cpython.runtime import Runtime
 from stackreel.sampler.linux.memory import Range, Unreadable, pack_ranges
 
 _MAX_INTERPRETERS = 256
-_MAX_THREAD_STATES = 1 << 15
+_MAX_THREAD_STATES = 1 << 14
+_ATTACHED = 1
+_GLIBC_TID, _MUSL_TID = 0x2D0, 0x30  # where a pthread keeps its kernel id on x86-64
 _WORTH_BRIDGING = 768  # bytes; copying them costs less than one more range
 
 Field = tuple[int, str]  # where, and a struct code
@@ -64,6 +67,7 @@ class Interpreter:
         self.objects = objects
         self.memory = objects.memory
         self.codes = codes
+        self.callees = Callees(objects)
         self.address = address
         self.max_frames = 512
         self.gil = (
@@ -74,14 +78,33 @@ class Interpreter:
         self.gil_holder = self.gil + layout.gil_last_holder
         self.gil_owner = _struct((0, "Q"), (layout.gil_locked - layout.gil_last_holder, "i"))
         self.generator_types = {runtime.symbols[f"Py{kind}_Type"] for kind in ("Gen", "Coro", "AsyncGen")}
-        self.chunk_header = _struct(
-            (layout.chunk_previous, "Q"), (layout.chunk_size, "Q"), (layout.chunk_top, "Q")
-        )
-        top = (layout.frame_stacktop, "i") if layout.frame_stacktop >= 0 else (layout.frame_stackpointer, "Q")
-        # Only 3.11 links a frame that was entered from C to its caller. Elsewhere this byte is zero.
-        from_c = layout.frame_is_entry if layout.frame_is_entry >= 0 else layout.frame_owner
-        links = [(at, "Q") for at in (layout.frame_code, layout.frame_previous, layout.frame_instruction)]
-        self._frame_fields = [*links, top, (from_c, "B")]
+        if layout.heap_frames:
+            self._frame_fields = [
+                (layout.frame_code, "Q"),
+                (layout.frame_lasti, "i"),
+                (layout.frame_state, "B"),
+            ]
+            # The current frame takes the place of exc_info, and the serial that of the data stack.
+            own = [(layout.thread_current_frame, "Q"), (layout.thread_context_ver, "Q")]
+            own += [(layout.thread_unique_id, "I"), (layout.thread_unique_id + 4, "I")]
+        else:
+            self.chunk_header = _struct(
+                (layout.chunk_previous, "Q"), (layout.chunk_size, "Q"), (layout.chunk_top, "Q")
+            )
+            top = (
+                (layout.frame_stacktop, "i")
+                if layout.frame_stacktop >= 0
+                else (layout.frame_stackpointer, "Q")
+            )
+            # Only 3.11 links a frame that was entered from C to its caller. Elsewhere this byte is zero.
+            from_c = layout.frame_is_entry if layout.frame_is_entry >= 0 else layout.frame_owner
+            links = [(at, "Q") for at in (layout.frame_code, layout.frame_previous, layout.frame_instruction)]
+            self._frame_fields = [*links, top, (from_c, "B")]
+            own = [(layout.thread_exc_info, "Q"), (layout.thread_context_ver, "Q")]
+            own += [(layout.thread_datastack_chunk, "Q"), (layout.thread_datastack_top, "Q")]
+        collecting = runtime.address + layout.runtime_gc_collecting
+        if layout.interp_gc_collecting >= 0:
+            collecting = address + layout.interp_gc_collecting
         self.frame_header = _struct(*self._frame_fields)
 
         counter = layout.interp_code_generation
@@ -89,11 +112,8 @@ class Interpreter:
         self.counts_code = counter >= 0
         # In the order of the names in copier.py. The thread state's address is added to the first range.
         self._status_ranges, landed = _cover(
-            (layout.thread_exc_info, "Q"),
-            (layout.thread_context_ver, "Q"),
-            (layout.thread_datastack_chunk, "Q"),
-            (layout.thread_datastack_top, "Q"),
-            (address + layout.interp_gc_collecting, "i"),
+            *own,
+            (collecting, "i"),
             (self.gil_holder, "Q"),
             (self.gil + layout.gil_locked, "i"),
             (self.gil + layout.gil_switch_number, "Q"),
@@ -120,10 +140,30 @@ class Interpreter:
         return word_at(data, frame_at + at) & 0xFFFFFF if at >= 0 else 0
 
     def has_state(self, address: int, serial: int) -> bool:
+        """A freed state may look the same, but its neighbour in the list no longer points to it."""
+        layout, word = self.layout, self.memory.word
         try:
-            return any(state[:2] == (address, serial) for state in self.thread_states())
+            previous = word(address + layout.thread_next - 8)
+            link = previous + layout.thread_next if previous else self.address + layout.interp_threads_head
+            return word(link) == address and word(address + layout.thread_unique_id) == serial
         except Unreadable:
             return False
+
+    def is_attached(self, state: int) -> bool:
+        """Without a GIL, this tells a thread that runs Python from one that has let go of the interpreter."""
+        try:
+            return self.memory.integer(state + self.layout.thread_state) == _ATTACHED
+        except Unreadable:
+            return False
+
+    def _kernel_id(self, pthread: int) -> int:
+        try:
+            head = self.memory.read(pthread, _MUSL_TID + 8)
+            # glibc points to the structure from its third word too; musl has a ring of threads there.
+            is_glibc = word_at(head, 16) == pthread != word_at(head, 24)
+            return self.memory.integer(pthread + (_GLIBC_TID if is_glibc else _MUSL_TID))
+        except Unreadable:
+            return 0
 
     def thread_states(self, known: Container[tuple[int, int]] = ()) -> Iterator[ThreadState]:
         """Newest first, up to the first whose address and serial are `known`."""
@@ -135,7 +175,7 @@ class Interpreter:
             serial = word_at(data, layout.thread_unique_id)
             if word_at(data, layout.thread_interp) != self.address or (address, serial) in known:
                 return
-            yield ThreadState(
-                address, serial, word_at(data, layout.thread_native_id), word_at(data, layout.thread_id)
-            )
+            ident = word_at(data, layout.thread_id)
+            tid = self._kernel_id(ident) if layout.heap_frames else word_at(data, layout.thread_native_id)
+            yield ThreadState(address, serial, tid, ident)
             address = word_at(data, layout.thread_next)

@@ -39,6 +39,7 @@ class Layout(Fields):
         table = _table(version, free_threaded)
         self.version = version
         self.free_threaded = free_threaded
+        self.heap_frames = version < (3, 11)
         self.overrides = overrides
         for name, value in (dict.fromkeys(Fields.__annotations__, -1) | table["fields"]).items():
             setattr(self, name, value)
@@ -46,6 +47,10 @@ class Layout(Fields):
             setattr(self, name, value)
 
         self.opcodes: dict[str, int] = table["opcodes"]
+        self.opnames = {number: name for name, number in self.opcodes.items()}
+        # Changes in the value stack's depth: a slope, then one cycle of arguments; and when a jump is taken.
+        self.effects: dict[str, list[int]] = table["effects"]
+        self.jumps: dict[str, int] = table["jumps"]
         bases, caches = bytearray(range(256)), bytearray(256)
         for name, base in table["bases"].items():
             bases[self.opcodes[name]] = self.opcodes[base]

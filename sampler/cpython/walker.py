@@ -35,7 +35,7 @@ from stackreel.sampler.records import CUT, Frame
 # What the thread could do during the copy: run on, nothing but be caught halfway through a call, nothing.
 MOVING, HELD, WAITING = range(3)
 
-_FOREVER = 1 << 62
+FOREVER = 1 << 62
 _EXECUTING = -1
 _MAX_C_STEP = 256 << 10  # of the C stack, between one entry frame and the next
 _MAX_DRIFT = 1024  # of the top of the data stack, between two ranges of one copy
@@ -51,6 +51,7 @@ class Walker:
     __slots__ = (
         "_data",
         "_entry",
+        "_floor",
         "_good_through",
         "_interpreter",
         "_lasting",
@@ -61,16 +62,18 @@ class Walker:
         "unchanged",
     )
 
-    def __init__(self, interpreter: Interpreter) -> None:
+    def __init__(self, interpreter: Interpreter, below: Sequence[Frame] = ()) -> None:
+        """`below` is the thread's stack in the interpreter from which it entered this one."""
+        self._floor = len(below)
         self._interpreter = interpreter
         self._data = b""
         self._entry = 0
         self._lasting = False  # two more looks at the thread state also found a generator running
         self.unchanged = 0  # placed frames that the last walk found the same, byte for byte
         self._reusable = 0  # leading frames that stand as long as the copy is the same up to their end
-        self._good_through = _FOREVER  # the earliest epoch at which the code of one of those expires
+        self._good_through = FOREVER  # the earliest epoch at which the code of one of those expires
         self.placed: list[Placed] = []
-        self.frames: list[Frame] = []
+        self.frames = list(below)
         self.moved = False  # the last walk found a frame changed, if only in a variable
 
     def walk(self, copy: Copy, epoch: int, mode: int) -> tuple[int, int]:
@@ -78,7 +81,7 @@ class Walker:
         data, aim, status = copy
         placed, old_data = self.placed, self._data
         same = self._count_unchanged(data, status[TOP], epoch)
-        common = placed[same - 1][4] if same else 0
+        common = placed[same - 1][4] if same else self._floor
         old, self._data = placed[same:], data
         del placed[same:], self.frames[common:]
         self._extend(data, aim, status, epoch, mode)
@@ -137,7 +140,7 @@ class Walker:
             low *= self._interpreter.codes.check(codes, epoch)
             self._good_through = min([code.good_through for code in codes])
         if not low:
-            self._good_through = _FOREVER
+            self._good_through = FOREVER
         return low
 
     def _extend(self, data: bytes, aim: Aim, status: Sequence[int], epoch: int, mode: int) -> None:
@@ -151,7 +154,7 @@ class Walker:
         if generators:  # they were copied a moment after the frames, and may have started only then
             looks = (status[EXC_INFO], struct.unpack_from("Q", data, aim.size - 8)[0])
             self._lasting = mode != MOVING or aim.no_generator not in looks
-        stack_top, reusable, doubtful, cut = status[TOP], _FOREVER, _FOREVER, False
+        stack_top, reusable, doubtful, cut = status[TOP], FOREVER, FOREVER, False
         if placed:
             caller, caller_address, caller_at, resume, _, entry, caller_top = placed[-1]
             caller_role = caller.role
@@ -216,7 +219,7 @@ class Walker:
                                 break
 
                 if top == _EXECUTING:
-                    doubtful = _FOREVER
+                    doubtful = FOREVER
                 if not role & SHIM:
                     frames.append(site.frame)
                 if site.code.good_through < good_through:
@@ -229,7 +232,7 @@ class Walker:
 
         if doubtful < len(placed):  # entered from C, past the top, and nothing executes: an exception left it
             del placed[doubtful:]
-            del frames[placed[-1][4] if placed else 0 :]
+            del frames[placed[-1][4] if placed else self._floor :]
         self._reusable, self._good_through = min(reusable, len(placed)), good_through
         if cut:
             self._mark_cut()

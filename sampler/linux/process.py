@@ -14,6 +14,18 @@ _SWITCHES = re.compile(rb"ctxt_switches:\s+(\d+)")
 _NAMESPACE_IDS = re.compile(rb"^NSpid:(.*)", re.MULTILINE)
 
 
+def living_thread(pid: int) -> int:
+    """The id under which a process's memory and files can be reached: its main thread may have exited."""
+    try:
+        os.readlink(f"/proc/{pid}/exe")
+    except FileNotFoundError:
+        with contextlib.suppress(OSError):
+            return next((tid for tid in map(int, os.listdir(f"/proc/{pid}/task")) if tid != pid), pid)
+    except OSError:
+        pass
+    return pid
+
+
 class Process:
     """Methods raise one of ENDED once the process or thread is gone."""
 
@@ -21,12 +33,12 @@ class Process:
         self.pid = pid
         self._tasks = os.open(f"/proc/{pid}/task", os.O_RDONLY | os.O_DIRECTORY)
         try:
-            self.memory = Memory(pid)
+            self.memory = Memory(living_thread(pid))
         except OSError:
             os.close(self._tasks)
             raise
         try:
-            if int(self._stat(pid)[19]) != start_time:
+            if int(self._stat(pid)[19]) != start_time or not self.is_reachable():
                 raise ProcessLookupError
             self.in_other_namespace = len(self._namespace_ids(pid)) > 1
         except OSError:
@@ -41,7 +53,7 @@ class Process:
 
     def owner(self) -> int:
         """The kernel gives the files of a setuid or non-dumpable process to root."""
-        return os.stat(f"{self.pid}/mem", dir_fd=self._tasks).st_uid
+        return os.stat(f"{self.memory.pid}/mem", dir_fd=self._tasks).st_uid
 
     def thread_count(self) -> int:
         return os.fstat(self._tasks).st_nlink - 2
@@ -71,6 +83,13 @@ class Process:
     def own_id(self, tid: int) -> int:
         """The id by which a thread knows itself."""
         return int(self._namespace_ids(tid)[-1]) if self.in_other_namespace else tid
+
+    def is_reachable(self) -> bool:
+        """Vectored reads go by the id of one thread, and fail once that has exited."""
+        try:
+            return self._stat(self.memory.pid)[0] not in b"ZX" and self.memory.is_alive()
+        except ENDED:
+            return False
 
     def is_stopped(self, tid: int) -> bool:
         """False for a thread that has ended."""
