@@ -27,6 +27,7 @@ class Waiting:
     line: bytes  # of /proc's `syscall`
     timed: bool
     runtime: int
+    seen: int
     due: int  # when to find out what it is for
     lock: "Contended | None" = None
     stirred: int = NEVER  # when an inspection found that it had been woken
@@ -112,6 +113,7 @@ class Contended:
                 w.stack(tables),
                 w.timed,
                 not w.end,
+                (w.seen - w.start) // 1000,
             )
             for w in self.waits
         ]

@@ -24,6 +24,7 @@ _MILLISECOND = 1_000_000
 # How long a wait may have lasted before it is inspected: usually, and while inspections are short of CPU.
 _LASTING, _LASTING_IF_STRAINED = 35 * _MILLISECOND, 70 * _MILLISECOND
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 30 * _MILLISECOND, 1000 * _MILLISECOND  # between two looks at a holder
+_CONTENDED_FOR = 10_000 * _MILLISECOND
 _SUSPECT_AFTER = 500 * _MILLISECOND
 # A waiter that is woken, loses the race for the lock and sleeps again uses less CPU than this.
 _MAX_RETRY_TIME = 300_000
@@ -51,6 +52,12 @@ class LockWatch:
         self._numbers = itertools.count(1)
         self._names: dict[tuple[int, Key], str] = {}
         self._search_at = NEVER
+        self._contended_until = 0
+
+    @property
+    def is_contended(self) -> bool:
+        """There was contention lately, so waiting threads are worth a look at every tick."""
+        return time.monotonic_ns() < self._contended_until
 
     def notice(self, thread: Thread) -> None:
         """The thread was just sampled asleep on a futex, with another stack than `thread.quiet`."""
@@ -75,7 +82,17 @@ class LockWatch:
             pause = (_LASTING_IF_STRAINED if self._agenda.is_strained else _LASTING) - interval
             due = time.monotonic_ns() + pause if pause > 0 else start
         self.waits[thread] = Waiting(
-            thread, start, interval, frames.copy(), key, site, thread.syscall, timed, thread.runtime, due
+            thread,
+            start,
+            interval,
+            frames.copy(),
+            key,
+            site,
+            thread.syscall,
+            timed,
+            thread.runtime,
+            time.monotonic_ns(),
+            due,
         )
         self._ask(due)
 
@@ -179,6 +196,7 @@ class LockWatch:
             lock = self._locks[wanted.target] = Contended(next(self._numbers), wanted.kind, wanted.target, "")
         elif all(other.end for other in lock.waits):
             lock.held_since = time.monotonic_ns()
+        self._contended_until = time.monotonic_ns() + _CONTENDED_FOR
         lock.waits.append(wait)
         lock.due = min(lock.due, lock.followed + _SHORTEST_PAUSE // 4)
         wait.lock, wait.due = lock, NEVER

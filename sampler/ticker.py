@@ -106,6 +106,8 @@ class Ticker:
         elif lone and not visitor.active and not roster.stale:
             self._watch_lone(*roster.threads.values())
         elif self.rounds.length > 1 and len(changed) >= _POOL and roster.gated and not roster.stale:
+            if visitor.locks and visitor.locks.is_contended:
+                return
             self.rounds.begin(tick, visitor.stand_ins)
             roster.fresh += [thread for thread in visitor.active if thread.wait]  # their turn can wait
             visitor.active = [thread for thread in visitor.active if not thread.wait]

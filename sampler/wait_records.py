@@ -31,6 +31,7 @@ class LockWait(NamedTuple):
     stack: int
     timed: bool
     ongoing: bool
+    seen: int = 0  # microseconds from `start`, an estimate, until the thread was surely waiting
 
 
 class Hold(NamedTuple):

@@ -23,6 +23,7 @@ class Wait(NamedTuple):
     stack: int
     timed: bool
     ongoing: bool
+    seen: int = 0  # after `start`; who held the lock before that may have let go before the wait began
 
 
 class Hold(NamedTuple):
@@ -75,14 +76,16 @@ class _Contended:
     def add(self, record: Record[Contention], recording: Recording) -> None:
         chunk, fields, offset = record.chunk, record.fields, record.chunk.offset
         self.name, self.error = fields.name or self.name, max(self.error, fields.error)
-        for tid, start, end, stack, timed, ongoing in fields.waits:
+        for tid, start, end, stack, timed, ongoing, seen in fields.waits:
             thread, stack = record.thread(tid), chunk.stack[stack]
             if (
                 recording.selection.overlaps(start + offset, end + offset)
                 and recording.selection.has_thread(tid, thread.name)
                 and recording.tell_idle(stack, State(Activity.LOCK, timed=timed)).activity is Activity.LOCK
             ):
-                self.waits[tid, start] = Wait(thread, start + offset, end + offset, stack, timed, ongoing)
+                self.waits[tid, start] = Wait(
+                    thread, start + offset, end + offset, stack, timed, ongoing, seen
+                )
         for tid, start, end, took, doing, state, pid in fields.holds if self.waits else ():
             self.holds[start] = Hold(
                 _holder(record, pid, tid),

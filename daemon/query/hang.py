@@ -148,7 +148,7 @@ def _group(recording: Recording, runs: list[Run]) -> list[dict[str, Any]]:
             episode, wait = waits.get((run.thread.key, run.stack), (None, None))
             if episode and wait and wait.start < run.end and wait.end > run.start:
                 kind, name, start = episode.kind, episode.name, wait.start
-                holder = describe_hold(recording, episode.main_hold(wait.start, wait.end))
+                holder = describe_hold(recording, episode.main_hold(wait.start + wait.seen, wait.end))
             groups[key] = describe(recording.stacks.frames(run.stack)) | {
                 "service": process.service,
                 "pid": process.pid,

@@ -91,7 +91,7 @@ def _describe_episode(recording: Recording, episode: Episode, limit: int) -> dic
             describe_thread(wait.thread)
             | describe(recording.stacks.frames(wait.stack))
             | {"start": wait.start, "end": wait.end, "timed": wait.timed}
-            | {"holder": describe_hold(recording, episode.main_hold(wait.start, wait.end))}
+            | {"holder": describe_hold(recording, episode.main_hold(wait.start + wait.seen, wait.end))}
             for wait in longest
         ],
     }
