@@ -33,6 +33,7 @@ _LOADING = 0.1
 # For a minute after a worker was recycled there are more scans, so that little of the next one is missed.
 _QUICK_SECONDS, _QUICK_PAUSE, _QUICK_MOST_NEW = 60, 0.25, 8
 _SHORTEST_WORKER = 2
+_SHELLS = {"sh", "ash", "bash", "busybox", "dash", "fish", "ksh", "zsh"}
 
 
 @dataclass(slots=True, eq=False)
@@ -63,6 +64,9 @@ class Discovery:
         self._quick_scan: asyncio.TimerHandle | None = None
         self._new_pids = procfs.NewPids()
         self._looks: list[tuple[float, int]] = []
+        self._shells: dict[
+            int, str
+        ] = {}  # checked at each scan: a start-up script may wait long before its exec
         self._young = Allowance(burst=32, per_second=1)
         self._threads = ThreadPoolExecutor(4, "describe")
         self._own_cgroup = procfs.cgroup_of(os.getpid())
@@ -80,6 +84,7 @@ class Discovery:
             due, pid = heapq.heappop(self._looks)
             if pid in self.known and self.known[pid].due == due:
                 pids.append(pid)
+        pids += [pid for pid, shell in self._shells.items() if procfs.executable(pid) != shell]
         count = len(self.known)
         for pid in pids:
             self._look(pid)
@@ -115,6 +120,7 @@ class Discovery:
 
     def _look(self, pid: int) -> None:
         known = self.known.get(pid)
+        self._shells.pop(pid, None)
         try:
             stat = procfs.read_stat(pid)
         except OSError:
@@ -155,6 +161,8 @@ class Discovery:
         pause = 2.0 ** math.floor(
             math.log2(min(max(candidate.stat.age / _LOOKS_PER_AGE, 0.01), LONGEST_PAUSE))
         )
+        if pause > 1 and os.path.basename(program := procfs.executable(candidate.stat.pid)) in _SHELLS:
+            self._shells[candidate.stat.pid] = program
         due = (time.monotonic() // pause + 1) * pause
         if due != candidate.due:
             candidate.due = due

@@ -62,6 +62,14 @@ def read_stat(pid: int) -> Stat | None:
     return Stat(pid, int(fields[1]), int(fields[19]), kernel, (name, fields[23], fields[25]), fields[20])
 
 
+def executable(pid: int) -> str:
+    """Empty if the process has ended or may not be read."""
+    try:
+        return os.readlink(f"/proc/{pid}/exe")
+    except OSError:
+        return ""
+
+
 def describe(pid: int) -> Description:
     """Can block for as long as the process holds the lock on its memory map."""
     pid = living_thread(pid)
