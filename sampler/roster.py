@@ -66,6 +66,8 @@ class Roster:
         found: list[Thread] = []
         if len(self.threads) == 1:
             self._read(self.threads.values(), found)
+            if found and self._process.thread_count() > 1:  # no clock is read that would give them away
+                self.stale = True
         else:
             clock = time.clock_gettime_ns(self._process.cpu_clock) - self._unexplained
             if active:
@@ -203,7 +205,7 @@ class Roster:
             leader = self.threads.get(self._process.pid)
             if thread is None and leader and not leader.copier and len(self.threads) == 1:
                 thread = leader  # early 3.11 keeps the parent's id after a fork
-        if thread is None:
+        if thread is None or thread.home:
             return
         if (copier := thread.copier) and copier.state != state.address:
             # Until a new thread runs, its state carries no id, or in 3.11 that of the thread that made it.
@@ -240,6 +242,7 @@ class Roster:
             if guest and guest[1][:2] == (copier.state, thread.serial):
                 continue
             if home := thread.home:
+                thread.home = None
                 self._move(thread, *home)
             if guest:
                 assert thread.copier and thread.walker
@@ -261,11 +264,13 @@ class Roster:
         self.detach(thread)
         if previous := self.by_state.get(state.address):
             self.detach(previous)
-            self.stale = True
         thread.attach(interpreter, state, below)
         self.by_state[state.address] = thread
 
     def detach(self, thread: Thread) -> None:
+        if thread.home:  # that state has to be found again, behind newer ones
+            self._known_states.clear()
+            self.stale = True
         if thread.copier:
             self.by_state.pop(thread.copier.state, None)
             self._known_states.discard((thread.copier.state, thread.serial))

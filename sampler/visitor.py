@@ -29,6 +29,7 @@ _MAX_BATCH, _MAX_BATCH_TIME = 24, 200_000_000
 _DECODING_TIME = 120_000  # nanoseconds of a slot for each copy in a batch, so that the next tick is on time
 _STARVED_AFTER = 12_000_000  # nanoseconds; the scheduler counts a running thread's time more often
 _MAX_REGULARS = 256  # in one read
+_CROWD = 256  # waiting threads in one tick, past which a first look uses up no limit
 
 
 class Visitor:
@@ -147,9 +148,14 @@ class Visitor:
         self.active += running
         if 0 < plan.max_running_threads < len(running):
             running = self._choose(tick, running, self._running_cursor, plan.max_running_threads)
+        newcomers: list[Thread] = []
+        if len(waiting) > _CROWD:  # taking turns, they would all be classified again for each few visits
+            newcomers = [t for t in waiting if t.walker and not t.walker.frames][: 2 * _CROWD]
+            waiting = [*{*waiting}.difference(newcomers)] if newcomers else waiting
         if 0 < plan.max_waiting_threads < len(waiting):
             waiting = self._choose(tick, waiting, self._waiting_cursor, plan.max_waiting_threads)
             self.stand_ins = [(thread, thread.boosts[-1][1]) for thread in waiting]
+        waiting += newcomers
         if len(self._roster.interpreters) > 1:
             self._roster.follow_guests(running + waiting)
         for thread in running + waiting:

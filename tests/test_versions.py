@@ -4,6 +4,8 @@ import os
 import sys
 
 import pytest
+import test_locks
+from agents import WITH_AGENT
 from daemons import record, running_daemon
 from sampling import runs_of
 from support import FREE_THREADED, ROOT, VERSIONS, on_versions, require, wait_until
@@ -53,6 +55,11 @@ def test_states_names_and_c_functions_are_as_the_table_says(python, request, tar
     leaf = sees(daemon, pid, "native", "native", "<lambda>")["stack"]
     assert (leaf[-1][0] == "[_hashlib.pbkdf2_hmac]") == (version in promised("C function"))
     assert (leaf[0][0] == "Thread._bootstrap") == (version in promised("Class names"))
+
+
+def test_the_table_promises_locks_and_exact_traces_where_they_are_tested():
+    assert {*promised("[Lock holders"), "3.14t"} == set(test_locks.VERSIONS)
+    assert set(promised("[Exact traces")) == set(WITH_AGENT)
 
 
 @on_versions(["3.11", "3.12", "3.13", "3.15", *FREE_THREADED[1:]])
