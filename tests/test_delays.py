@@ -175,6 +175,14 @@ def test_short_calls_in_a_row_do_not_pass_for_a_long_one(answer):
     assert brief(found["unsure"]) == [(500_000, 510_000, "poll")]
 
 
+def test_two_samples_do_not_make_a_call_long(tmp_path):
+    def naps(ticks):
+        steps = [(1, "main:1"), (ticks, "main:2 nap:5", ASLEEP), (1, "main:1")]
+        return ask("slow", Reel().process({"t": steps}).save(tmp_path), {"threshold": 20_000})
+
+    assert (naps(2)["count"], naps(2)["unsure"]["count"], naps(3)["count"]) == (0, 0, 1)
+
+
 def test_lines_in_order_show_one_call(answer):
     def lines(*numbers):
         return answer("slow", [IDLE, *[(8, JOB + f"view:{number}") for number in numbers], IDLE])

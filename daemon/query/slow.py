@@ -86,7 +86,7 @@ class _Calls:
         assert self.last
         if wait := self.wait:
             self.wait, wait.after = None, hole
-            if wait.reaches(self.finder.threshold):
+            if self.finder.is_long(wait):
                 wait.add(wait.first)
                 self._hold_back([self.finder.describe(wait, None, wait.length, True)])
         stop = self.finder.depths[self.last.stack]
@@ -112,7 +112,7 @@ class _Calls:
         own = [depth for depth in range(ended.depth, stop) if is_own(frames[depth])]
         depth = own[-1] if own else ended.depth
         found = None
-        if call.reaches(self.finder.threshold) and 2 * ended.explained < call.length:
+        if self.finder.is_long(call) and 2 * ended.explained < call.length:
             runs = list(itertools.islice(reversed(self.history), self.count - ended.number + 1))[::-1]
             proved = max((run.end - run.start for run in runs if run.state.activity in WAITS), default=0)
             single = 3 * proved >= 2 * call.length or self.finder.in_order(runs, depth)
@@ -161,6 +161,11 @@ class _Finder:
     def emit(self, calls: list[dict[str, Any]]) -> None:
         for call in calls:
             self._found(call)
+
+    def is_long(self, call: Stretch) -> bool:
+        """Ticks are jittered, so two in a row can fall into the briefest of a program's many calls."""
+        seen = call.last.end - call.first.start
+        return seen > 2.5 * min(call.first.interval, call.last.interval) and call.reaches(self.threshold)
 
     def describe(self, call: Stretch, name: str | None, proved: int, single: bool) -> dict[str, Any]:
         found = report(self.recording, call)

@@ -112,9 +112,10 @@ def _by_line(answer: Answer, where: Callable[[Answer], str]) -> list[str]:
     return table(rows, ">>><<", ("COUNT", "IN ALL", "LONGEST", "CAUSE", "WHERE"))
 
 
-def _resolution(answer: Answer) -> Iterator[str]:
-    if 2 * (interval := answer["coverage"]["interval"]) > answer["threshold"]:
-        yield f"Samples are {duration(interval)} apart; those under {duration(2 * interval)} can be missed."
+def _resolution(answer: Answer, samples: int) -> Iterator[str]:
+    interval = answer["coverage"]["interval"]
+    if (shortest := samples * interval) > answer["threshold"]:
+        yield f"Samples are {duration(interval)} apart; those under {duration(shortest)} can be missed."
 
 
 def _stalls(answer: Answer, stacks: bool) -> Iterator[str]:
@@ -127,7 +128,7 @@ def _stalls(answer: Answer, stacks: bool) -> Iterator[str]:
         yield f"{count(answer['count'], 'stall')} {over}, {duration(answer['total'])} in all"
         yield ""
         yield from _listing(answer, stacks)
-    yield from _resolution(answer)
+    yield from _resolution(answer, 2)
 
 
 def call_of(found: Answer) -> str:
@@ -154,7 +155,7 @@ def _slow(answer: Answer, stacks: bool) -> Iterator[str]:
         yield "Samples cannot tell whether each of these was one call or many in a row:"
         yield from _listing(answer["unsure"], stacks, call_of)
         yield "`stackreel trace start --calls long` times each call."
-    yield from _resolution(answer)
+    yield from _resolution(answer, 3)
 
 
 def _gc(answer: Answer, stacks: bool) -> Iterator[str]:
