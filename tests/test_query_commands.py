@@ -9,6 +9,7 @@ import pty
 import shlex
 import struct
 import subprocess
+import sys
 import termios
 import time
 from datetime import UTC, datetime
@@ -18,10 +19,10 @@ import msgpack
 import pytest
 from daemons import refusal, running_daemon, stackreel
 from reels import ASLEEP, COLLECTING, POLLING, RUNNING, START, WANTS_GIL, Reel, frames, random_steps
-from support import STACKREEL, WORKLOADS, eventually
+from support import STACKREEL, WORKLOADS, eventually, wait_until
 
 from stackreel.cli.select import Select
-from stackreel.cli.terminal import width_of
+from stackreel.cli.terminal import call_chain, width_of
 from stackreel.cli.times import parse_moment
 from stackreel.config.errors import StackreelError
 from stackreel.daemon import worker
@@ -30,6 +31,15 @@ from stackreel.sampler.records import Frame
 
 NOW = int(datetime(2025, 3, 10, 8, 30, tzinfo=UTC).timestamp()) * SECOND
 COMMANDS = ["why", "top", "dump", "stalls", "slow", "gc", "gil"]
+TAKES_TWICE = """
+import threading
+CUSTOMER_LEDGER_LOCK = threading.Lock()
+def post():
+    with CUSTOMER_LEDGER_LOCK:
+        with CUSTOMER_LEDGER_LOCK:
+            pass
+post()
+"""
 
 
 @pytest.fixture
@@ -163,6 +173,29 @@ def test_refusals(reel, tmp_path):
     refusal("export", "nobody", "--format", "reel", "--file", reel, "-o", tmp_path / "out.reel")
     assert reel.read_bytes() == before
     assert not (tmp_path / "out.reel").exists()
+
+
+def test_an_empty_range_says_when_there_is_a_recording(tmp_path, targets):
+    with running_daemon(tmp_path) as daemon:
+        daemon.wait_for(targets.start(WORKLOADS / "load.py", "idle").pid)
+        said = refusal("top", "--since", "3h", "--until", "2h", "--socket", daemon.socket)
+    assert "nothing was recorded from" in said
+    assert "set --since and --until to a time since" in said
+
+
+def test_a_nested_function_does_not_repeat_its_caller():
+    assert call_chain({"via": "export", "function": "export.<locals>.<genexpr>"}) == "export > <genexpr>"
+    assert call_chain({"via": "view", "function": "cached.<locals>.call"}) == "view > cached.<locals>.call"
+
+
+def test_a_deadlock_fits_a_terminal_with_no_name_cut(tmp_path, targets):
+    with running_daemon(tmp_path) as daemon:
+        daemon.wait_for(targets.spawn(sys.executable, "-c", TAKES_TWICE).pid)
+        wait_until(lambda: daemon.query("hang")["deadlocks"])
+        with on_terminal("hang", "--socket", daemon.socket) as output:
+            lines = b"".join(output).decode().split("\r\n")
+    assert "  MainThread holds CUSTOMER_LEDGER_LOCK, wants CUSTOMER_LEDGER_LOCK" in lines
+    assert max(map(width_of, lines)) <= 80
 
 
 def test_live_refreshes_in_place(tmp_path, targets):

@@ -41,7 +41,7 @@ def _recorded_span(recording: Recording) -> tuple[int, int | None] | None:
         ends = [chunk.end for chunk in chunks if chunk.end]
         first, last = min(chunk.start for chunk in chunks), max(ends) if len(ends) == len(chunks) else None
         since, until = recording.selection.span
-        return None if since <= first and (last or since) <= until and not ends else (first, last)
+        return None if since <= first <= until and not ends else (first, last)
     everything = recording.within(service="", pids=(), thread="", since=None, until=None)
     present = everything.coverage().processes.values()
     return (min(each.first for each in present), max(each.last for each in present)) if present else None

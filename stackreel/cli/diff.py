@@ -11,7 +11,7 @@ from stackreel.cli import json_option, socket_option
 from stackreel.cli.flame import MODE_NAMES, describe_span, idle_option, title_of
 from stackreel.cli.output import refuse_overwriting, write_output
 from stackreel.cli.select import Select
-from stackreel.cli.terminal import count, heading, location, print_lines, table
+from stackreel.cli.terminal import call_chain, count, heading, location, print_lines, table
 from stackreel.cli.times import parse_moment
 from stackreel.config.errors import StackreelError, printable
 from stackreel.daemon.query.diff import compare
@@ -98,7 +98,7 @@ def _render(answer: dict[str, Any], limit: int) -> Iterator[str]:
     yield ""
     changed = answer["functions"]
     if not changed:
-        yield "no function differs by more than sampling noise; longer ranges show smaller changes"
+        yield "no function differs by more than sampling noise; longer ranges show smaller ones"
         return
     largest = sorted(changed, key=lambda row: -abs(row["change"]))[: limit or None]
     shown = sorted(largest, key=lambda row: row["origin"] != "own")
@@ -107,9 +107,7 @@ def _render(answer: dict[str, Any], limit: int) -> Iterator[str]:
             f"{row['change']:+.3f}",
             f"{row['before']:.3f}",
             f"{row['after']:.3f}",
-            (f"{row['via']} > " if row["via"] else "")
-            + row["function"]
-            + (" and callees" if row["with_callees"] else ""),
+            call_chain(row) + (" and callees" if row["with_callees"] else ""),
             location(row["file"], row["line"]),
         ]
         for row in shown

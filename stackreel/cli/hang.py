@@ -9,7 +9,7 @@ import click
 from stackreel.cli.locks import holder_lines, lock_label, too_old_lines
 from stackreel.cli.quantities import DURATION
 from stackreel.cli.select import Select, query_options, show
-from stackreel.cli.terminal import clock, culprit, doing, duration, location, table
+from stackreel.cli.terminal import clock, culprit, doing, duration, location, screen_width, table, width_of
 from stackreel.daemon.query.selection import SECOND
 
 DEADLOCK_STATUS = 3
@@ -21,7 +21,7 @@ _NAMES_SHOWN = 8
     "--threshold", type=DURATION, default="10s", show_default=True, help="How long counts as stuck."
 )
 @click.option(
-    "--limit", type=click.IntRange(1, 1000), default=10, show_default=True, help="Stuck places to list."
+    "-n", "--limit", type=click.IntRange(1, 1000), default=10, show_default=True, help="Stuck places to list."
 )
 @query_options
 def hang(select: Select, threshold: float, limit: int, as_json: bool) -> None:
@@ -58,7 +58,11 @@ def _deadlock(deadlock: dict[str, Any]) -> Iterator[str]:
         )
         for each in deadlock["cycle"]
     ]
-    yield from (f"  {line}" for line in table(rows, "<<<"))
+    lines = [f"  {line}" for line in table(rows, "<<<", fit=False)]
+    if (width := screen_width()) and any(width_of(line) > width for line in lines):
+        # Shortening would hide which lock is held.
+        lines = [line for thread, what, where in rows for line in (f"  {thread} {what}", f"    in {where}")]
+    yield from lines
     for each in deadlock["cycle"]:
         if took := each["holds"]["took"]:
             yield f"  {each['thread']} took {lock_label(each['holds'])} in {culprit(took)}"

@@ -17,7 +17,7 @@ _LINES_SHOWN = 3  # of one episode's waiters
 @click.command()
 @click.option("--threshold", type=DURATION, help="Leave out what is shorter than this, such as 100ms.")
 @click.option(
-    "--limit", type=click.IntRange(1, 1000), default=10, show_default=True, help="Rows in each list."
+    "-n", "--limit", type=click.IntRange(1, 1000), default=10, show_default=True, help="Rows in each list."
 )
 @query_options
 def locks(select: Select, threshold: float | None, limit: int, as_json: bool) -> None:

@@ -9,7 +9,7 @@ from typing import TypeVar
 import click
 
 from stackreel.cli import json_option, socket_option
-from stackreel.cli.terminal import clock, count, duration, print_lines, table
+from stackreel.cli.terminal import clock, count, duration, print_lines, table, wrapped_table
 from stackreel.client import Client
 from stackreel.config.units import Duration, Share, Size
 from stackreel.daemon.answers import ProcessInfo, Status, Uncovered
@@ -86,7 +86,11 @@ def _uncovered_lines(uncovered: list[Uncovered]) -> Iterator[str]:
     for problem, group in itertools.groupby(sorted(uncovered, key=cause), cause):
         yield ""
         yield f"not covered: {problem}"
-        yield from (f"  {process['pid']:>7}  {process['program']}" for process in group)
+        pids: dict[str, list[str]] = {}
+        for process in group:
+            pids.setdefault(process["program"], []).append(str(process["pid"]))
+        for lines in wrapped_table([(f"  {name}", " ".join(each)) for name, each in pids.items()], "<"):
+            yield from lines
 
 
 def _process_lines(processes: list[ProcessInfo]) -> Iterator[str]:

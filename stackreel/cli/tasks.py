@@ -16,7 +16,7 @@ _LEAST_GROWTH = 0.05  # tasks a second
 @click.command()
 @click.option("--chains", is_flag=True, help="Show each group's whole await chain.")
 @click.option(
-    "--limit", type=click.IntRange(1, 10_000), default=20, show_default=True, help="Groups to list."
+    "-n", "--limit", type=click.IntRange(1, 10_000), default=20, show_default=True, help="Groups to list."
 )
 @query_options
 def tasks(select: Select, chains: bool, limit: int, as_json: bool) -> None:

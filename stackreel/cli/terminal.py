@@ -57,12 +57,14 @@ def shorten(text: str, width: int) -> str:
     return "…" + text
 
 
-def table(rows: Iterable[Sequence[str]], align: str, header: Sequence[str] = ()) -> list[str]:
+def table(
+    rows: Iterable[Sequence[str]], align: str, header: Sequence[str] = (), fit: bool = True
+) -> list[str]:
     """`align` has `>` or `<` for each column. On a terminal, the widest `<` columns shrink to fit."""
     cells = [[clean(cell) for cell in row] for row in ([header, *rows] if header else rows)]
     widths = [max((width_of(row[index]) for row in cells), default=0) for index in range(len(align))]
     used = [index for index, width in enumerate(widths) if width]
-    if room := screen_width():
+    if fit and (room := screen_width()):
         flexible = [index for index in used if align[index] == "<"]
         for index in flexible:
             widths[index] = min(widths[index], room)
@@ -70,12 +72,12 @@ def table(rows: Iterable[Sequence[str]], align: str, header: Sequence[str] = ())
             widest = max(flexible, key=widths.__getitem__)
             widths[widest] -= widths[widest] > 12
 
-    def fit(row: list[str], index: int) -> str:
+    def pad(row: list[str], index: int) -> str:
         text = shorten(row[index], widths[index])
         padding = " " * (widths[index] - width_of(text))
         return padding + text if align[index] == ">" else text + padding
 
-    return ["  ".join(fit(row, index) for index in used).rstrip() for row in cells]
+    return ["  ".join(pad(row, index) for index in used).rstrip() for row in cells]
 
 
 def wrapped_table(rows: Sequence[Sequence[str]], align: str) -> list[list[str]]:
@@ -127,8 +129,13 @@ def doing(activity: str, call: str = "") -> str:
 
 def culprit(place: Mapping[str, Any]) -> str:
     """`caller > function  file.py:46`, from what `places.describe` returns."""
-    names = " > ".join(filter(None, (place["via"], place["function"])))
-    return f"{names}  {location(place['file'], place['line'])}".rstrip()
+    return f"{call_chain(place)}  {location(place['file'], place['line'])}".rstrip()
+
+
+def call_chain(place: Mapping[str, Any]) -> str:
+    """`caller > function`. What is defined inside its caller does not repeat the caller's name."""
+    via, function = place["via"], place["function"]
+    return f"{via} > {function.removeprefix(f'{via}.<locals>.')}" if via else str(function)
 
 
 def heading(coverage: Mapping[str, Any]) -> Iterator[str]:

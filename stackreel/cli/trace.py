@@ -125,15 +125,13 @@ def _list_lines(traces: list[TraceInfo]) -> Iterator[str]:
             f"{duration(max(0, trace['end'] - time.time() * 1e6))} left" if trace["running"] else "done",
             clock(trace["start"]),
             duration(trace["end"] - trace["start"]),
-            f"{trace['rate']:g}"
-            + " exact" * trace["exact"]
-            + " calls" * bool(trace["calls"])
-            + " locks" * trace["locks"],
+            f"{trace['rate']:g}",
+            ",".join(name for name in ("exact", "calls", "locks") if trace.get(name)) or "-",
             str(trace["uid"]),
             ": ".join(filter(None, (trace["service"], count(len(trace["pids"]), "process")))),
         )
         for trace in traces
     ]
-    yield from table(rows, "<<>>>><", ("NAME", "STATE", "START", "LENGTH", "HZ", "UID", "COVERS"))
+    yield from table(rows, "<<>>><><", ("NAME", "STATE", "START", "LENGTH", "HZ", "WITH", "UID", "COVERS"))
     for trace in traces:
         yield from (f"{trace['name']}: {problem}" for problem in trace["problems"])
