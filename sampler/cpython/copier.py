@@ -82,6 +82,7 @@ class Copier:
         "_chunks",
         "_generators",
         "_generators_ran",
+        "_last_outermost",
         "_newest_size",
         "_pid",
         "_unpack",
@@ -100,6 +101,7 @@ class Copier:
         self._newest_size = 0
         self._generators: list[int] = []  # most recently seen first
         self._generators_ran = False
+        self._last_outermost = 0
         self._pid = interpreter.memory.pid
         self._unpack = interpreter.status.unpack_from
         self.aim = Aim(self, [], [], 0)
@@ -228,7 +230,10 @@ class Copier:
         if read_packed(self._pid, aim.vector) != aim.size:
             self._forget_generators()
             return copy
-        later = self.interpreter.status.unpack_from(LANDING, aim.status_at)
+        later = self._unpack(LANDING, aim.status_at)
+        if len(running) > _REMEMBERED_GENERATORS + 1 and running[-1] != self._last_outermost:
+            self._last_outermost = running[-1]
+            self._forget_generators()  # a server's next sample is of another task
         # Taking the later copy whatever it shows would move time from generators to their callers.
         if (
             later[EXC_INFO] != self.no_generator
