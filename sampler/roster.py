@@ -66,7 +66,7 @@ class Roster:
         found: list[Thread] = []
         if len(self.threads) == 1:
             self._read(self.threads.values(), found)
-            if found and self._process.thread_count() > 1:  # no clock is read that would give them away
+            if (found or self.fresh) and self._process.thread_count() > 1:  # it ran, and started others
                 self.stale = True
         else:
             clock = time.clock_gettime_ns(self._process.cpu_clock) - self._unexplained
@@ -159,8 +159,10 @@ class Roster:
         for tid in self.threads.keys() - ids:
             self.remove(self.threads[tid])
         new = sorted(ids - self.threads.keys())[: MAX_THREADS - len(self.threads)]
-        self.stale = len(new) > _MAX_NEW_AT_ONCE
-        for tid in new[:_MAX_NEW_AT_ONCE]:
+        # Enrolling goes on between ticks. Later a crowd has only the ticks, which it makes rare.
+        count = _MAX_NEW_AT_ONCE if self._enrolling else 8 * _MAX_NEW_AT_ONCE
+        self.stale = len(new) > count
+        for tid in new[:count]:
             with contextlib.suppress(*ENDED):
                 thread = Thread(self._process, tid, next(self._places))
                 self.threads[tid] = self._by_own_id[thread.own_id] = thread

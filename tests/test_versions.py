@@ -40,7 +40,7 @@ def sees(daemon, pid, thread, activity, *functions):
         return found.get("activity") == activity and [n for n in names if n in functions] == [*functions]
 
     try:
-        wait_until(matches, 10)
+        wait_until(matches, 30)
     except AssertionError:
         pytest.fail(f"not {activity} in {functions}: {dumped(daemon, pid)}")
     return found

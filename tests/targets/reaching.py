@@ -57,6 +57,11 @@ def extensions():
         function(), method(), keywords(), next(generator()), operator()
 
 
+def spinner():
+    start(spin)
+    rest()
+
+
 def both():
     start(spin)
     start(lambda: hashlib.pbkdf2_hmac("sha256", b"", b"", 10**9), "native")
