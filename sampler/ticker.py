@@ -129,6 +129,7 @@ class Ticker:
         return [thread for thread in due if self.states.has_changed(thread, tick)]
 
     def _resting_tick(self, tick: int) -> None:
+        self._roster.tick = tick  # a thread that is found to have ended was there until now
         if not self.rest.is_undisturbed():
             woken = self._roster.read(self._roster.threads.values())
         elif tick < self.rests_until:

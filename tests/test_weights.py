@@ -2,15 +2,16 @@
 
 import os
 import signal
+import sys
 import time
 from collections import Counter
 
 import pytest
-from daemons import record, running_daemon
+from daemons import record, running_daemon, stackreel
 from hypothesis import given
 from hypothesis import strategies as st
 from sampling import cpu_by_function, open_recording, runs_of
-from support import wait_until
+from support import TARGETS, wait_until
 
 from stackreel.sampler.budget import Throttle
 from stackreel.sampler.cadence import Cadence
@@ -103,6 +104,17 @@ def test_a_resting_process_is_seen_as_soon_as_it_wakes(targets, tmp_path):
     assert all(
         any(start - 15_000 < run.end and run.start < end + 15_000 for start, end in spans) for run in woken
     )
+
+
+def test_a_second_thread_that_only_sleeps_is_seen_from_its_start_to_its_end(tmp_path):
+    path = tmp_path / "helpers.reel"
+    said = stackreel("record", "-o", path, "--", sys.executable, TARGETS / "helpers.py").stdout
+    runs = [run for run, frames in runs_of(path) if frames and frames[-1].name == "helper"]
+    errors = []
+    for start, end in ([float(word) * 1e6 for word in line.split()] for line in said.splitlines()):
+        seen = [run for run in runs if run.start < end and run.end > start]
+        errors.append(abs(seen[0].start - start) + abs(seen[-1].end - end) if seen else end - start)
+    assert sorted(errors)[1] < 250_000  # a crowded machine may spoil one of the three
 
 
 def test_late_ticks_are_a_gap_and_weigh_nothing(targets, tmp_path):
