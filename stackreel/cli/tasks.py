@@ -55,6 +55,7 @@ def _render(answer: dict[str, Any], chains: bool) -> Iterator[str]:
 
 def _trend(group: dict[str, Any]) -> str:
     parts = [f"oldest over {duration(group['age'])}"] if group["age"] >= SECOND else []
-    if abs(growth := group["growth"] or 0) >= _LEAST_GROWTH:
+    # One task that has moved on to this line is no growth.
+    if group["count"] > 1 and abs(growth := group["growth"] or 0) >= _LEAST_GROWTH:
         parts.append(f"{growth:+.{0 if abs(growth) >= 9.95 else 1}f}/s")
     return ", ".join(parts)
