@@ -13,6 +13,7 @@ from daemons import record, running_daemon, stackreel
 from support import ROOT, STACKREEL, WORKLOADS, Targets, find_python, wait_until
 
 __all__ = [
+    "ROOT",
     "STACKREEL",
     "WORKLOADS",
     "Targets",
