@@ -34,7 +34,8 @@ signal.sigwait([signal.SIGUSR1])
 seen = {
     "warnings": [str(each.message) for each in caught],
     "threads before exec": subprocess.check_output(["true"], preexec_fn=threads_before_exec).decode(),
-    "signals": [blocked, status("SigIgn"), int(status("SigCgt"), 16) & 0x7FFFFFFF],
+    # Signals 32 and 33 are the C library's own, which it sets up when any thread starts.
+    "signals": [blocked, *(int(status(kind), 16) & ~(3 << 31) for kind in ("SigIgn", "SigCgt"))],
     "threads": [thread.name for thread in threading.enumerate()],
     "path": sys.path,
     "sitecustomize": getattr(sys.modules.get("sitecustomize"), "__file__", None),
