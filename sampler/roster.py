@@ -1,8 +1,7 @@
-"""A target's threads: which there are, what they are called, and which of them have run."""
+"""A target's threads: which there are, which thread state each has, and what they are called."""
 
 import contextlib
 import itertools
-import os
 import time
 from collections.abc import Container, Iterable, Sequence
 
@@ -16,6 +15,7 @@ from stackreel.sampler.cpython.walker import WAITING
 from stackreel.sampler.linux.memory import Unreadable
 from stackreel.sampler.linux.process import ENDED, Process
 from stackreel.sampler.records import CUT, Frame
+from stackreel.sampler.run_times import RunTimes
 from stackreel.sampler.thread import LabelTask, Thread
 
 HIDDEN_NAME = "stackreel-agent"
@@ -41,14 +41,12 @@ class Roster:
         self.departed: list[tuple[Thread, int]] = []  # with the tick at which each was missed
         self.renamed: set[Thread] = set()
         self.stale = True  # there may be threads that are not listed
-        self.runtime = 0  # nanoseconds that the threads were seen to use, departed ones included
         self.tick = 0
         self.label_task: LabelTask | None = None
         self.eager_until = 0  # until then, copies are decoded as soon as they are taken
 
-        self._lively: list[Thread] = []  # ran lately, the latest last; they are looked at first
-        self._dormant: list[Thread] = []
-        self._unexplained = 0  # of the process's CPU clock, when all threads were last read
+        self._times = RunTimes(process, self.remove)
+        self.read = self._times.read
         self._by_own_id: dict[int, Thread] = {}
         self._known_states: set[tuple[int, int]] = set()
         self._places = itertools.count()
@@ -60,68 +58,19 @@ class Roster:
     def changed(self, active: list[Thread]) -> list[Thread]:
         """The `active` threads, and the others that have been on a CPU since they were last read.
 
-        The process's CPU clock is the sum over its threads, so it says when to stop looking. It lags for
-        a thread that has only just got a CPU; if that one ran Python, `last_holder` finds it.
+        One that has only just got a CPU may be missing; if it ran Python, `last_holder` finds it.
         """
         found: list[Thread] = []
         if len(self.threads) == 1:
-            self._read(self.threads.values(), found)
+            found = self.read(self.threads.values())
             if (found or self.fresh) and self._process.thread_count() > 1:  # it ran, and started others
                 self.stale = True
-        else:
-            clock = time.clock_gettime_ns(self._process.cpu_clock) - self._unexplained
-            if active:
-                self._read(active, found)
-            if clock != self.runtime or self.thorough:
-                self._search(clock, found)
+        elif not self._times.search(active, found, self.thorough):
+            self.stale = True
         if active or self.fresh:
-            self._read(self.fresh, found)
+            self.read(self.fresh)
             found, self.fresh = list(dict.fromkeys(self.fresh + active + found)), []
         return found
-
-    def _search(self, clock: int, found: list[Thread]) -> None:
-        # Pools hand work to the thread that has waited longest, or shortest, and a thread that ran lately
-        # is likely to again. So the search closes in from both ends of the order in which they last ran.
-        lively, count = self._lively, len(found)
-        order, half = lively.copy(), len(lively) // 2
-        order[::2], order[1::2] = lively[: half - 1 if half else None : -1], lively[:half]
-        self._read(order, found, -1 if self.thorough else clock)
-        for thread in found[count:]:
-            lively.remove(thread)
-            lively.append(thread)
-        if clock > self.runtime:
-            count = len(found)
-            self._read(self._dormant, found)
-            for thread in found[count:]:
-                self._dormant.remove(thread)
-                lively.append(thread)
-            self.stale |= clock > self.runtime
-        self._unexplained += clock - self.runtime
-
-    def _read(self, threads: Iterable[Thread], changed: list[Thread], enough: int = -1) -> None:
-        """Stops once the threads' time adds up to `enough`."""
-        pread, gone = os.pread, []
-        for thread in threads:
-            try:
-                line = pread(thread.schedstat_fd, 64, 0)
-            except OSError:
-                try:
-                    line = self._process.read(thread.tid, "schedstat") if thread.schedstat_fd < 0 else b""
-                except ENDED:
-                    line = b""
-            if line != thread.schedstat:
-                if not line:
-                    gone.append(thread)
-                    continue
-                thread.schedstat = line
-                runtime = int(line.partition(b" ")[0])
-                self.runtime += runtime - thread.runtime
-                thread.runtime = runtime
-                changed.append(thread)
-                if self.runtime == enough:
-                    break
-        for thread in gone:
-            self.remove(thread)
 
     def last_holder(self, state: int, seen: Container[Thread]) -> list[Thread]:
         """The GIL's last holder, if it has run and is not among the `seen`. Reads the GIL if need be."""
@@ -168,9 +117,7 @@ class Roster:
                 self.threads[tid] = self._by_own_id[thread.own_id] = thread
                 exited = tid == self._process.pid != self._process.memory.pid
                 thread.hidden = thread.name == HIDDEN_NAME or exited
-                self._dormant.append(thread)
-                self.read([thread])
-                self._unexplained -= thread.runtime  # or it would hide as much of other threads' time
+                self._times.add(thread)
                 thread.billed = thread.runtime if self._enrolling else 0
                 self.renamed.add(thread)
 
@@ -205,7 +152,7 @@ class Roster:
         thread = self._by_own_id.get(state.native_id)
         if thread is None and state.native_id:
             leader = self.threads.get(self._process.pid)
-            if thread is None and leader and not leader.copier and len(self.threads) == 1:
+            if leader and not leader.copier and len(self.threads) == 1:
                 thread = leader  # early 3.11 keeps the parent's id after a fork
         if thread is None or thread.home:
             return
@@ -286,7 +233,7 @@ class Roster:
         thread.close()
         thread.wait, thread.schedstat = None, b""
         self.departed.append((thread, self.tick))
-        (self._lively if thread in self._lively else self._dormant).remove(thread)
+        self._times.remove(thread)
         if self._by_own_id.get(thread.own_id) is thread:
             del self._by_own_id[thread.own_id]
         self.stale = True
@@ -308,18 +255,8 @@ class Roster:
                 thread.name, thread.hidden = name, thread.hidden or name == HIDDEN_NAME
                 self.renamed.add(thread)
 
-    def read(self, threads: Iterable[Thread]) -> list[Thread]:
-        """Those that have been on a CPU since they were last read."""
-        changed: list[Thread] = []
-        self._read(threads, changed)
-        return changed
-
     def runs_alone(self, thread: Thread) -> bool:
-        """Whether this thread's time explains all that the process's CPU clock has gained."""
-        clock = time.clock_gettime_ns(self._process.cpu_clock) - self._unexplained
-        if clock != self.runtime:
-            self._read((thread,), [])
-        return clock == self.runtime and not self.fresh
+        return self._times.runs_alone(thread) and not (self.fresh or self.stale)
 
     def holder_now(self) -> Thread | None:
         interpreter = self.interpreters[0]
@@ -336,11 +273,9 @@ class Roster:
 
     def sort_by_liveliness(self) -> None:
         """Called before the threads' CPU time is billed, about once a second."""
-        threads = self._dormant + self._lively
-        self._lively = [thread for thread in threads if thread.runtime != thread.billed]
-        self._dormant = [thread for thread in threads if thread.runtime == thread.billed]
+        self._times.sort()
         self.thorough = not self.gated
-        for thread in self._lively:
+        for thread in self._times.lively:
             if thread.copier:
                 thread.copier.slim_down()
 

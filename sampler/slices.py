@@ -1,9 +1,8 @@
 """Cutting the threads' buffers into slices of time, and encoding those as records."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from typing import NamedTuple
 
 from stackreel.sampler.callbacks import CallbackTimer
 from stackreel.sampler.records import CONTINUED, Frame, State
@@ -15,31 +14,27 @@ _CHANGES_PER_STEP = 60
 Record = tuple[object, ...]
 
 
-class Taken(NamedTuple):
-    """What was in one thread's buffer."""
-
-    thread: Thread
-    cpu: int  # microseconds
-    end: int  # the tick after its last
-    changes: list[Change]
-    boosts: list[tuple[int, int]]
+# What was in one thread's buffer: its CPU in microseconds, the tick after its last, changes and boosts.
+Taken = tuple[Thread, int, int, Sequence[Change], Sequence[tuple[int, int]]]
 
 
 def take_buffer(thread: Thread, end: int) -> Taken:
     if thread.pending:
         thread.settle()
-    cpu = thread.runtime // 1000 - thread.billed // 1000
-    taken = Taken(thread, cpu, end, thread.changes, thread.boosts)
+    if thread.runtime == thread.billed and not (thread.changes or thread.boosts):
+        return thread, 0, end, (), ()
+    taken = thread, thread.runtime // 1000 - thread.billed // 1000, end, thread.changes, thread.boosts
     thread.billed, thread.changes, thread.boosts = thread.runtime, [], []
     return taken
 
 
 class _OpenRun:
-    __slots__ = ("callbacks", "frames", "path", "state", "tables")
+    __slots__ = ("callbacks", "carried", "frames", "path", "state", "tables")
 
     def __init__(self) -> None:
         self.frames: list[Frame] = []
         self.path = [0]
+        self.carried: list[int] = []  # its numbers, once it has gone on through a whole slice
         self.callbacks: CallbackTimer | None = None
         self.state: State | None = None
         self.tables: Tables | None = None
@@ -68,6 +63,9 @@ class RunEncoder:
         work, extend, state_number = 0, tables.extend, tables.state
         for thread, cpu, end, changes, boosts in buffers:
             run = self._open.get(thread) or self._open.setdefault(thread, _OpenRun())
+            if run.carried and run.tables is tables and not (changes or boosts) and end > first_tick:
+                into.append((thread.tid, cpu, 0, [end - first_tick, *run.carried], ()))
+                continue
             frames, path = run.frames, run.path
             if run.tables is not tables:
                 run.tables = tables
@@ -100,6 +98,7 @@ class RunEncoder:
                 runs[-4] = end - start
                 if end <= start:
                     del runs[-4:]
+            run.carried = [] if changes or run.callbacks else runs[1:]
             if run.callbacks:
                 longest = run.callbacks.take_longest(time + (end - first_tick) * interval)
                 self.longest_callback = max(self.longest_callback, longest)
@@ -111,7 +110,7 @@ class RunEncoder:
                 yield
 
 
-def _by_run(boosts: list[tuple[int, int]], first: int, runs: list[int]) -> list[int]:
+def _by_run(boosts: Sequence[tuple[int, int]], first: int, runs: list[int]) -> list[int]:
     ends = list(accumulate(runs[::4], initial=first))[1:]
     totals: dict[int, int] = {}
     for tick, extra in boosts:

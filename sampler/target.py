@@ -22,6 +22,7 @@ from stackreel.sampler.tables import Tables
 from stackreel.sampler.ticker import Ticker
 
 GONE = (Unreadable, OSError)
+_THREAD_COST = 16e-6  # seconds
 _NAMING_PAUSE = 900_000_000  # nanoseconds
 
 
@@ -66,7 +67,9 @@ class Target:
 
     @property
     def full_tick_cost(self) -> float:
-        return self.tick_cost * self.pace.round_length if self._had_rounds else self.tick_cost
+        """With what each thread costs between ticks, so that a crowd gives way before the others do."""
+        cost = self.tick_cost * self.pace.round_length if self._had_rounds else self.tick_cost
+        return max(cost, len(self.roster.threads) * _THREAD_COST)
 
     def prepare(self) -> Iterator[None]:
         while self.roster.stale:
@@ -123,7 +126,7 @@ class Target:
         roster.departed = []
         self._departed += departed
         # Once the process has been reaped its clock is gone, and its threads' last counts must do.
-        used = cpu // 1000 - self._cpu // 1000 or sum(taken.cpu for taken in departed + buffers)
+        used = cpu // 1000 - self._cpu // 1000 or sum(taken[1] for taken in departed + buffers)
         missed = cadence.missed_since(self.first_tick)
         self._slices.append(
             _Slice(
@@ -200,7 +203,7 @@ class Target:
                 self.key, order.pid, order.service, order.program, self.runtime.python, self._since
             )
             into.append((Kind.PROCESS, *process))
-            named |= {*self.roster.threads.values(), *(taken.thread for taken in departed)}
+            named |= {*self.roster.threads.values(), *(taken[0] for taken in departed)}
         if names := [(t.tid, t.name, bool(t.copier or t.state)) for t in named if not t.hidden]:
             into.append((Kind.THREADS, self.key, sorted(names)))
         for start, interval, first_tick, ticks, missed, cpu, buffers in slices:
@@ -212,7 +215,7 @@ class Target:
                 (Kind.SAMPLES, self.key, start // 1000, interval // 1000, ticks, missed, cpu, threads)
             )
         for taken in departed:
-            self._encoder.forget(taken.thread)
+            self._encoder.forget(taken[0])
         if holds := self.ticker.visitor.suspensions:
             self.ticker.visitor.suspensions, start = [], holds[0][0]
             flat = [n for at, tid, length in holds for n in ((at - start) // 1000, tid, round(length / 1000))]
