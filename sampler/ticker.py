@@ -6,6 +6,7 @@ from operator import attrgetter
 
 from stackreel.sampler.cpython.copier import EPOCH, LOCKED, SWITCHES, Copy
 from stackreel.sampler.cpython.walker import MOVING
+from stackreel.sampler.linux.memory import Unreadable
 from stackreel.sampler.linux.process import Process
 from stackreel.sampler.linux.syscalls import RUNNING
 from stackreel.sampler.protocol import Plan
@@ -155,18 +156,22 @@ class Ticker:
 
     def _ride(self, thread: Thread, copy: Copy, until: int, lone: bool) -> None:
         """One thread keeps a CPU busy. While it keeps the GIL and no other runs, a copy is the whole tick."""
-        runs_alone = self._roster.runs_alone
+        roster = self._roster
         assert thread.copier
         take, append, switches = thread.copier.take, thread.pending.append, copy[2][SWITCHES]
         epoch = copy[2][EPOCH] if thread.copier.interpreter.counts_code else None
 
         def tick(number: int) -> None:
-            if number < until and (lone or runs_alone(thread)):
-                copy = take()
-                status = copy[2]
-                if status[LOCKED] and status[SWITCHES] == switches and epoch in (None, status[EPOCH]):
-                    append((number, PYTHON, copy, MOVING))
-                    return
+            roster.tick = number
+            try:
+                if number < until and (lone or roster.runs_alone(thread)):
+                    copy = take()
+                    status = copy[2]
+                    if status[LOCKED] and status[SWITCHES] == switches and epoch in (None, status[EPOCH]):
+                        append((number, PYTHON, copy, MOVING))
+                        return
+            except Unreadable:  # the full tick can tell the end of a thread from that of the process
+                pass
             self._back_to_full(number)
 
         self.tick = tick
