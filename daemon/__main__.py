@@ -4,6 +4,7 @@ It is a process of its own, so that nothing of the command line's stays in memor
 """
 
 import contextlib
+import ctypes
 import gc
 import logging
 import os
@@ -18,12 +19,21 @@ from stackreel.daemon.logs import log_to_file, log_to_stderr
 from stackreel.daemon.service import Daemon
 from stackreel.daemon.systemd import Manager
 
+_M_MMAP_THRESHOLD = -3
+
+
+def return_large_blocks() -> None:
+    """Left to adapt its threshold, glibc keeps the 10 MB that compressing a chunk takes."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 128 << 10)
+
 
 def serve(given_file: str | None, detached: bool, starter: int) -> None:
     """`starter` is the first standard error. `--detach` reads it to its end, and takes a NUL for success."""
     manager = Manager()
     settings = load_settings(settings_file(given_file))
     raise_file_limit()
+    return_large_blocks()
     os.umask(0o022)
     with contextlib.ExitStack() as claims:
         listener = manager.passed_socket() or claims.enter_context(claim_socket(settings.daemon.socket))
