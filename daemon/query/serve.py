@@ -21,10 +21,10 @@ MAX_ANSWER = 256 << 20  # it passes through the daemon's memory
 _PROGRESS_EVERY = 0.2
 
 
-def drop_privileges() -> None:
+def drop_privileges(niceness: int) -> None:
     """Keeps the user id, which owns the store."""
     drop_capabilities()
-    os.nice(19)
+    os.nice(niceness)
     lower_limit(resource.RLIMIT_DATA, MAX_MEMORY)
 
 
@@ -37,11 +37,11 @@ def _send(kind: bytes, first: int, second: int = 0, body: bytes = b"") -> None:
 def _answer(request: list[Any]) -> Any:
     if request[0] == SUMMARIZE:
         summarize = table.load("query.summarize:summarize_folder")
-        drop_privileges()
+        drop_privileges(19)
         return summarize(request[1])
     _, name, paths, selection, options = request
     table.find_query(name)  # imported while files that only root may read are still in reach
-    drop_privileges()
+    drop_privileges(5)  # no lower: people ask when the host is saturated, and must not starve then
     due = time.monotonic() + _PROGRESS_EVERY
 
     def progress(done: int, total: int) -> None:
