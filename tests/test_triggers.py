@@ -9,7 +9,7 @@ from daemons import ask, needs_root, running_daemon, stackreel
 from judges import is_text
 from reels import ask as query
 from support import wait_until
-from test_users import ALICE, BOB, client_of
+from test_users import USER_A, USER_B, client_of
 
 from stackreel.config.errors import StackreelError
 from stackreel.config.loading import load_settings
@@ -157,7 +157,7 @@ def test_a_trigger_fires_again_after_its_cooldown_and_keeps_to_the_cap(tmp_path,
 
 @needs_root
 def test_only_those_who_may_see_the_owner_get_its_recording(tmp_path, targets):
-    started = {uid: targets.start("family.py") for uid in (ALICE, BOB)}
+    started = {uid: targets.start("family.py") for uid in (USER_A, USER_B)}
     for uid, target in started.items():
         ask(target, f"become {uid}")
     with running_daemon(tmp_path) as daemon:
@@ -165,23 +165,23 @@ def test_only_those_who_may_see_the_owner_get_its_recording(tmp_path, targets):
             daemon.wait_for(target.pid)
         daemon.configure('[[triggers]]\ncpu = "0%"\nfor = "1s"\nduration = "200ms"')
         daemon.reload()
-        wait_until(lambda: ask(started[ALICE], "pid") and daemon.call("incident_list"), 60)
+        wait_until(lambda: ask(started[USER_A], "pid") and daemon.call("incident_list"), 60)
         (name,) = wait_until(
             lambda: [
-                e["name"] for e in daemon.call("incident_list") if e["owner"] == ALICE and e["complete"]
+                e["name"] for e in daemon.call("incident_list") if e["owner"] == USER_A and e["complete"]
             ],
             60,
         )
-        with client_of(daemon, BOB) as bob:
-            assert name not in repr([bob.call("incident_list"), bob.call("trace_list")])
+        with client_of(daemon, USER_B) as as_b:
+            assert name not in repr([as_b.call("incident_list"), as_b.call("trace_list")])
             with pytest.raises(StackreelError, match="no incident called"):
-                bob.call("incident_get", {"name": name})
-        with client_of(daemon, ALICE) as alice:
-            assert [trace["pids"] for trace in alice.call("trace_list")] == [[started[ALICE].pid]]
-            (tmp_path / "hers.reel").write_bytes(alice.call("incident_get", {"name": name}))
+                as_b.call("incident_get", {"name": name})
+        with client_of(daemon, USER_A) as as_a:
+            assert [trace["pids"] for trace in as_a.call("trace_list")] == [[started[USER_A].pid]]
+            (tmp_path / "own.reel").write_bytes(as_a.call("incident_get", {"name": name}))
     assert [
         row["pid"]
-        for row in query("top", tmp_path / "hers.reel", {"by": "process", "idle": True}, mode="wall")["rows"]
-    ] == [started[ALICE].pid]
+        for row in query("top", tmp_path / "own.reel", {"by": "process", "idle": True}, mode="wall")["rows"]
+    ] == [started[USER_A].pid]
     saved = daemon.directory / "incidents"
     assert {stat.S_IMODE(path.stat().st_mode) for path in (saved, *saved.rglob("*"))} == {0o600, 0o700}

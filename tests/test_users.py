@@ -15,7 +15,7 @@ from stackreel.daemon.query.table import QUERIES
 
 pytestmark = needs_root
 
-ALICE, BOB, CAROL = 61001, 61002, 61003
+USER_A, USER_B, CAROL = 61001, 61002, 61003
 ADMIN_GROUP = grp.getgrgid(1)
 NO_PID = 4194305
 
@@ -31,9 +31,9 @@ def daemon(tmp_path_factory):
             return process
 
         processes = {
-            "alices": start("alices", ALICE),
-            "bobs": start("bobs", BOB),
-            "hidden": start("hidden", ALICE),
+            "of_a": start("of_a", USER_A),
+            "of_b": start("of_b", USER_B),
+            "hidden": start("hidden", USER_A),
         }
         ask(processes["hidden"], "hide")
         options = {"daemon": f'admin_group = "{ADMIN_GROUP.gr_name}"', "storage": 'chunk_duration = "2s"'}
@@ -42,7 +42,7 @@ def daemon(tmp_path_factory):
             started.pids = {name: process.pid for name, process in processes.items()}
             for pid in started.pids.values():
                 started.wait_for(pid)
-            wait_until(lambda: list(started.directory.glob(f"{BOB}/*.summary")), 60)
+            wait_until(lambda: list(started.directory.glob(f"{USER_B}/*.summary")), 60)
             yield started
 
 
@@ -76,13 +76,13 @@ def test_each_sees_only_their_own_processes(daemon):
                 assert client.query("top")["coverage"]["services"] == listed
             return listed
 
-    assert (services(ALICE), services(BOB), services(CAROL)) == (["alices"], ["bobs"], [])
-    assert services(0) == services(CAROL, [ADMIN_GROUP.gr_gid]) == ["alices", "bobs", "hidden"]
+    assert (services(USER_A), services(USER_B), services(CAROL)) == (["of_a"], ["of_b"], [])
+    assert services(0) == services(CAROL, [ADMIN_GROUP.gr_gid]) == ["of_a", "of_b", "hidden"]
 
 
 def test_no_answer_or_error_mentions_another_users_process(daemon):
-    with client_of(daemon, BOB) as bob, daemon.client() as root, client_of(daemon, ALICE) as alice:
-        bob.start_trace(30, name="bobs-trace")
+    with client_of(daemon, USER_B) as as_b, daemon.client() as root, client_of(daemon, USER_A) as as_a:
+        as_b.start_trace(30, name="of_b-trace")
         root.start_trace(0.1, name="hidden-trace", rate=50)
         calls = [(method, {}) for method in METHODS]
         calls += [("query", {"name": name, "selection": {"mode": "wall"}}) for name in QUERIES]
@@ -90,22 +90,22 @@ def test_no_answer_or_error_mentions_another_users_process(daemon):
             ("query", {"name": "top", "selection": wrong}) for wrong in ({"service": "x"}, {"until": 9})
         ]
         calls += [("trace_start", {"duration": 0.01}), ("trace_list", {})]
-        said = "".join(outcome(alice, method, **arguments) for method, arguments in calls)
-        assert "alices" in said and "only root and the admin group may stop" in said
-        assert "bobs" not in said and "hidden" not in said
-        assert [trace["pids"] for trace in alice.traces()] == [[daemon.pids["alices"]]]
-        assert bob.stop_trace("bobs-trace")["pids"] == [daemon.pids["bobs"]]
+        said = "".join(outcome(as_a, method, **arguments) for method, arguments in calls)
+        assert "of_a" in said and "only root and the admin group may stop" in said
+        assert "of_b" not in said and "hidden" not in said
+        assert [trace["pids"] for trace in as_a.traces()] == [[daemon.pids["of_a"]]]
+        assert as_b.stop_trace("of_b-trace")["pids"] == [daemon.pids["of_b"]]
 
 
 def test_another_users_things_look_like_things_that_do_not_exist(daemon):
-    with client_of(daemon, BOB) as bob, client_of(daemon, ALICE) as alice:
-        bob.start_trace(30, name="bobs-own")
+    with client_of(daemon, USER_B) as as_b, client_of(daemon, USER_A) as as_a:
+        as_b.start_trace(30, name="of_b-own")
 
         def replies(service, pid, trace):
             for selection in ({"service": service}, {"pids": [pid]}, {"trace": trace}):
-                yield outcome(alice, "query", name="top", selection=selection | {"since": 1})
-                yield outcome(alice, "trace_start", duration=1, selection=selection)
-            yield outcome(alice, "trace_stop", name=trace)
+                yield outcome(as_a, "query", name="top", selection=selection | {"since": 1})
+                yield outcome(as_a, "trace_start", duration=1, selection=selection)
+            yield outcome(as_a, "trace_stop", name=trace)
 
         def anonymous(*names):
             text = "\n".join(replies(*names))
@@ -115,25 +115,25 @@ def test_another_users_things_look_like_things_that_do_not_exist(daemon):
             return text
 
         absent = anonymous("nobodys", NO_PID, "nobodys")
-        assert anonymous("bobs", daemon.pids["bobs"], "bobs-own") == absent
+        assert anonymous("of_b", daemon.pids["of_b"], "of_b-own") == absent
         assert anonymous("hidden", daemon.pids["hidden"], "nobodys") == absent
-        assert bob.stop_trace("bobs-own")["end"] < bob.traces()[-1]["start"] + 30e6
+        assert as_b.stop_trace("of_b-own")["end"] < as_b.traces()[-1]["start"] + 30e6
 
 
 def test_limits_on_traces_hold_for_users_only(daemon):
-    with client_of(daemon, ALICE) as alice, daemon.client() as root:
-        assert "traces.max_rate" in outcome(alice, "trace_start", duration=1, rate=201)
-        assert "traces.max_duration" in outcome(alice, "trace_start", duration=601)
-        assert [alice.start_trace(60, name=name)["rate"] for name in "ab"] == [200, 200]
-        assert "traces.max_count" in outcome(alice, "trace_start", duration=1)
+    with client_of(daemon, USER_A) as as_a, daemon.client() as root:
+        assert "traces.max_rate" in outcome(as_a, "trace_start", duration=1, rate=201)
+        assert "traces.max_duration" in outcome(as_a, "trace_start", duration=601)
+        assert [as_a.start_trace(60, name=name)["rate"] for name in "ab"] == [200, 200]
+        assert "traces.max_count" in outcome(as_a, "trace_start", duration=1)
         planned = {process["service"]: process["planned_rate"] for process in root.ps()}
-        assert planned == {"alices": 200, "bobs": 50, "hidden": 50}
-        alice.stop_trace("a")
+        assert planned == {"of_a": 200, "of_b": 50, "hidden": 50}
+        as_a.stop_trace("a")
         root.stop_trace("b")
         assert root.stop_trace(root.start_trace(601, rate=201)["name"])["rate"] == 201
         with pytest.raises(StackreelError, match="too many traces in a row"):
             for _ in range(1000):
-                alice.stop_trace(alice.start_trace(1)["name"])
+                as_a.stop_trace(as_a.start_trace(1)["name"])
 
 
 def test_a_process_that_stops_being_dumpable_leaves_its_users_sight(daemon):
