@@ -114,9 +114,11 @@ def _read(path: str) -> dict[str, Any]:
         line = re.search(r"at line (\d+)", str(error))
         source = text.rstrip().split("\n")[int(line[1]) - 1 if line else -1 :][:1]
         key = re.match(r"\s*([\w.]+)\s*[=:]", "".join(source))  # not the value, which may be a password
+        remedy = 'write each key once, as key = value, and text in straight quotes, as in max_age = "7d"'
+        if "\N{NO-BREAK SPACE}" in "".join(source):  # as pasted from a web page; no editor shows it
+            remedy = "that line has a no-break space, so type its spaces again"
         raise StackreelError(
-            f"{path}: {key[1] + ': ' if key else ''}not valid TOML: {error};"
-            ' write each key once, as key = value, and text in straight quotes, as in max_age = "7d"'
+            f"{path}: {key[1] + ': ' if key else ''}not valid TOML: {error}; {remedy}"
         ) from None
 
 
