@@ -15,7 +15,7 @@ from stackreel.daemon.query.table import QUERIES
 
 pytestmark = needs_root
 
-USER_A, USER_B, CAROL = 61001, 61002, 61003
+USER_A, USER_B, USER_C = 61001, 61002, 61003
 ADMIN_GROUP = grp.getgrgid(1)
 NO_PID = 4194305
 
@@ -76,8 +76,8 @@ def test_each_sees_only_their_own_processes(daemon):
                 assert client.query("top")["coverage"]["services"] == listed
             return listed
 
-    assert (services(USER_A), services(USER_B), services(CAROL)) == (["of_a"], ["of_b"], [])
-    assert services(0) == services(CAROL, [ADMIN_GROUP.gr_gid]) == ["of_a", "of_b", "hidden"]
+    assert (services(USER_A), services(USER_B), services(USER_C)) == (["of_a"], ["of_b"], [])
+    assert services(0) == services(USER_C, [ADMIN_GROUP.gr_gid]) == ["hidden", "of_a", "of_b"]
 
 
 def test_no_answer_or_error_mentions_another_users_process(daemon):
@@ -137,8 +137,8 @@ def test_limits_on_traces_hold_for_users_only(daemon):
 
 
 def test_a_process_that_stops_being_dumpable_leaves_its_users_sight(daemon):
-    process = daemon.start_target("shy", CAROL)
-    with client_of(daemon, CAROL) as carol, contextlib.closing(process.stdin):
+    process = daemon.start_target("shy", USER_C)
+    with client_of(daemon, USER_C) as carol, contextlib.closing(process.stdin):
         wait_until(carol.ps)
         ask(process, "hide")
         assert carol.ps() == []
