@@ -138,9 +138,9 @@ def test_limits_on_traces_hold_for_users_only(daemon):
 
 def test_a_process_that_stops_being_dumpable_leaves_its_users_sight(daemon):
     process = daemon.start_target("shy", USER_C)
-    with client_of(daemon, USER_C) as carol, contextlib.closing(process.stdin):
-        wait_until(carol.ps)
+    with client_of(daemon, USER_C) as as_c, contextlib.closing(process.stdin):
+        wait_until(as_c.ps)
         ask(process, "hide")
-        assert carol.ps() == []
+        assert as_c.ps() == []
         wait_until(lambda: daemon.processes()[process.pid]["owner"] == 0)
-        assert "refused" in outcome(carol, "trace_start", duration=1)
+        assert "refused" in outcome(as_c, "trace_start", duration=1)
