@@ -20,6 +20,7 @@ def main() -> None:
     parser.add_argument("--version", default="3.13", help="of the targets")
     parser.add_argument("--settle", type=float, default=15, help="seconds")
     parser.add_argument("--seconds", type=float, default=20, help="of each row")
+    parser.add_argument("--chunk", default="10m", help="a shorter one shows sooner what rotation leaves")
     parser.add_argument("--rows", type=int, default=3)
     options = parser.parse_args()
 
@@ -29,7 +30,7 @@ def main() -> None:
             pids += start_shape(targets, Path(folder), "idle", options.version)
         if options.churn:
             targets.spawn(find_python(options.version), WORKLOADS / "churn.py")
-        with running_daemon(folder) as daemon:
+        with running_daemon(folder, storage=f'chunk_duration = "{options.chunk}"') as daemon:
             daemon.wait_for(pids[-1])
             time.sleep(options.settle)
             print_row(
