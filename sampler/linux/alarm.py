@@ -5,10 +5,13 @@ thread is known to sleep, so the thread pays for it once, when it wakes.
 """
 
 import ctypes
+import errno
 import fcntl
 import mmap
 import os
 import struct
+
+from stackreel.sampler.linux.process import is_plentiful
 
 _PERF_EVENT_OPEN = {"x86_64": 298, "aarch64": 241}.get(os.uname().machine, -1)
 _SOFTWARE, _DUMMY = 1, 9
@@ -37,6 +40,8 @@ class Alarm:
         if self.fd < 0:
             raise OSError(ctypes.get_errno(), "perf_event_open")
         try:
+            if not is_plentiful(self.fd):
+                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
             # Without a ring there is no wake-up. A read-only one overwrites itself and need not be read.
             self._ring = mmap.mmap(self.fd, 2 * mmap.PAGESIZE, prot=mmap.PROT_READ)
         except OSError:

@@ -1,6 +1,7 @@
 """A process's folder in /proc, held open so that a reused pid cannot stand in for it."""
 
 import contextlib
+import errno
 import os
 import re
 import resource
@@ -9,9 +10,16 @@ import time
 from stackreel.sampler.linux.memory import Memory
 
 ENDED = (FileNotFoundError, ProcessLookupError)
-_SPARE_DESCRIPTORS = 64
+_SPARE_DESCRIPTORS = 64  # that no thread may keep, so that further processes fit
+_LAST_DESCRIPTORS = 4  # that no process may keep, since reading any of them takes some
 _SWITCHES = re.compile(rb"ctxt_switches:\s+(\d+)")
 _NAMESPACE_IDS = re.compile(rb"^NSpid:(.*)", re.MULTILINE)
+
+
+def is_plentiful(fd: int) -> bool:
+    """Whether a new descriptor may be kept just to save time. The lowest free number is always given."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return fd < min(limit // 2, limit - _SPARE_DESCRIPTORS)
 
 
 def living_thread(pid: int) -> int:
@@ -38,6 +46,8 @@ class Process:
             os.close(self._tasks)
             raise
         try:
+            if self.memory.fd >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _LAST_DESCRIPTORS:
+                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
             if int(self._stat(pid)[19]) != start_time or not self.is_reachable():
                 raise ProcessLookupError
             self.in_other_namespace = len(self._namespace_ids(pid)) > 1
@@ -64,8 +74,7 @@ class Process:
     def keep_open(self, tid: int, name: str) -> int:
         """A descriptor for a thread's file, or -1 if descriptors are scarce: `read` always works."""
         fd = os.open(f"{tid}/{name}", os.O_RDONLY, dir_fd=self._tasks)
-        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        if fd < min(limit // 2, limit - _SPARE_DESCRIPTORS):  # the lowest free number is always given
+        if is_plentiful(fd):
             return fd
         os.close(fd)
         return -1
