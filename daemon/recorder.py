@@ -24,6 +24,7 @@ from stackreel.sampler.protocol import Command, Disenroll, Drain, Drained, Enrol
 log = logging.getLogger(__name__)
 
 # Counted in ticks, so that time for which the daemon itself was stopped is not held against the sampler.
+# Nor is waiting for a CPU: a tick in which it could run counts only as far as it did.
 STUCK_TICKS = 5
 FIRST_SET_ASIDE = 60  # seconds; it doubles each time
 _RETRY_SECONDS = 5
@@ -81,7 +82,8 @@ class Recorder:
         self._fresh: list[int] = []
         self._untold: set[int] = set()  # owners that began a chunk while the sampler had nothing to do
         self._unproven = False  # a new sampler is drained even if it is idle, to see that it works
-        self._overdue = 0
+        self._overdue = 0.0
+        self._sampler_cpu = 0.0  # at the last tick that found it overdue
         self._failures = 0  # of samplers in a row that never answered
         self._start_at = 0.0
         self._strikes: Counter[tuple[int, int]] = Counter()
@@ -118,8 +120,10 @@ class Recorder:
             self._start()
         if self._asked is None:
             self._ask()
-        else:
-            self._overdue += 1
+        elif self.sampler:
+            before, self._sampler_cpu = self._sampler_cpu, self.sampler.cpu_seconds()
+            could_run = self._overdue and self.sampler.is_runnable()
+            self._overdue += min(self._sampler_cpu - before, 1) if could_run else 1
             if self._overdue >= STUCK_TICKS:
                 self._restart(stuck=True)
 

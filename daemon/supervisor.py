@@ -11,6 +11,7 @@ from typing import Any
 
 import msgpack
 
+from stackreel.daemon import procfs
 from stackreel.sampler.protocol import Command
 
 _READ_SIZE = 64 << 10
@@ -72,6 +73,12 @@ class SamplerProcess:
             return time.clock_gettime(~self.pid << 3 | 2)  # the kernel's MAKE_PROCESS_CPUCLOCK
         except OSError:
             return 0.0
+
+    def is_runnable(self) -> bool:
+        try:
+            return procfs.read(f"/proc/{self.pid}/stat").rpartition(b") ")[2].startswith(b"R")
+        except OSError:
+            return False
 
     def kill(self) -> int:
         """Frees any thread that it holds. Returns the key of the process that it was working on, or 0."""

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 from daemons import ask, needs_root, running_daemon, sampled_spans
-from support import wait_until
+from support import Targets, wait_until
 
 from stackreel.daemon.recorder import STUCK_TICKS
 
@@ -106,6 +106,21 @@ def test_a_stuck_sampler_is_replaced_and_its_target_set_aside(tmp_path, targets)
         wait_for_records(daemon.directory, other)
         assert aside["pid"] not in daemon.processes()
         assert gaps(daemon)["the sampler was stuck"] > STUCK_TICKS - 1
+
+
+def test_a_sampler_that_is_starved_of_cpu_is_not_taken_for_stuck(tmp_path, targets):
+    pid, core = targets.spawn(sys.executable, "-c", RESTLESS).pid, {min(os.sched_getaffinity(0))}
+    with running_daemon(tmp_path, NO_BUDGET + "\nrate = 2000") as daemon:
+        daemon.wait_for(pid)
+        sampler = daemon.call("status")["sampler_pid"]
+        os.sched_setscheduler(sampler, os.SCHED_IDLE, os.sched_param(0))
+        os.sched_setaffinity(sampler, core)
+        with Targets() as hogs:
+            for _ in range(40):
+                os.sched_setaffinity(hogs.spawn("sh", "-c", "while :; do :; done").pid, core)
+            time.sleep(STUCK_TICKS + 4)  # what is tested is that nothing happens
+        wait_for_records(daemon.directory, pid)
+        assert daemon.call("status")["sampler_restarts"] == 0
 
 
 def is_marker(descriptor):
