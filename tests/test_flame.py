@@ -95,7 +95,7 @@ def test_the_command_refuses_what_it_cannot_draw_or_must_not_overwrite(tmp_path)
     reel = Reel().process({"main": [(100, "nap", ASLEEP)]}).save(tmp_path)
     assert "no CPU time to show; try --mode wall" in refusal("flame", "--file", reel, cwd=tmp_path)
     assert "would overwrite" in stackreel("flame", "--file", reel, "-o", reel, status=2).stderr
-    assert "No such file" in refusal(
+    assert "No such file or directory; give another file to -o" in refusal(
         "flame", "--file", reel, "--mode", "wall", "-o", tmp_path / "no/flame.html"
     )
     answer = json.loads(stackreel("flame", "--file", reel, "--mode", "wall", "--json", cwd=tmp_path).stdout)

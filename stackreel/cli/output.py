@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from stackreel.config.errors import printable
+from stackreel.config.errors import StackreelError, printable
 
 
 def refuse_overwriting(output: str, *recordings: str | None) -> None:
@@ -18,6 +18,13 @@ def write_output(output: str, content: bytes) -> None:
     """`-` is standard output."""
     if output == "-":
         sys.stdout.buffer.write(content)
-    else:
+        return
+    try:
         with open(output, "wb") as file:
             file.write(content)
+    except OSError as error:
+        raise cannot_write(output, error) from None
+
+
+def cannot_write(path: str, error: OSError) -> StackreelError:
+    return StackreelError(f"cannot write {path}: {error.strerror}; give another file to -o")

@@ -11,6 +11,7 @@ from typing import BinaryIO
 
 import click
 
+from stackreel.cli.output import cannot_write
 from stackreel.cli.quantities import DURATION, RATE
 from stackreel.cli.terminal import clean, count, duration
 from stackreel.config.errors import StackreelError
@@ -72,7 +73,7 @@ def _replacing(path: str) -> Iterator[BinaryIO]:
     try:
         file = open(draft, "wb" if special else "xb")  # noqa: SIM115
     except OSError as error:
-        raise StackreelError(f"cannot write {path}: {error.strerror}; give another file to -o") from None
+        raise cannot_write(path, error) from None
     try:
         with file:
             yield file
