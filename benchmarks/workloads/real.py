@@ -25,7 +25,7 @@ def ready():
 
 
 def listen_and_load(clients, rate):
-    """A listening socket, and a child process that sends requests to it."""
+    """A listening socket, and an orphan that sends requests to it. A child would be recorded too."""
     listener = socket.create_server(("127.0.0.1", 0))
 
     def client():
@@ -39,10 +39,13 @@ def listen_and_load(clients, rate):
             time.sleep(max(0, due - time.monotonic()))
 
     if not os.fork():
+        if os.fork():
+            os._exit(0)
         for _ in range(clients):
             threading.Thread(target=client).start()
             time.sleep(1 / rate)
         sys.exit()
+    os.wait()
     return listener
 
 
