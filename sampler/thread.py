@@ -21,6 +21,7 @@ _LASTING = {Activity.PYTHON, Activity.NATIVE, Activity.RUNNABLE, Activity.STOPPE
 _FROZEN = {Activity.GIL, Activity.GC}
 _PYTHON, _NATIVE = Activity.PYTHON, Activity.NATIVE
 _NO_FRAMES: tuple[Frame, ...] = ()
+_LONG_AWAKE = 100  # ticks
 
 # The tick at which a run starts; its state; how many frames it shares with the run before; the frames
 # after those; `kept`, as in ThreadRuns.
@@ -61,6 +62,7 @@ class Thread:
         "syscall_fd",
         "tid",
         "wait",
+        "wait_tick",
         "walker",
     )  # fmt: skip
 
@@ -77,6 +79,7 @@ class Thread:
         self.syscall = b""  # empty if the state was told from the stack
         self.state_tick = 0  # when the state was last found out
         self.wait: Wait | None = None  # None while the kernel calls it running
+        self.wait_tick = -_LONG_AWAKE  # when a new wait was last seen
 
         self.copier: Copier | None = None  # None while it has no Python thread state
         self.walker: Walker | None = None
@@ -99,6 +102,10 @@ class Thread:
     @property
     def has_entered_a_context(self) -> bool:
         return self._context_version > 1
+
+    def seldom_waits(self, tick: int) -> bool:
+        """Whether "running" without the GIL can be taken for C code, and not for the end of a sleep."""
+        return not 0 <= tick - self.wait_tick < _LONG_AWAKE
 
     def attach(self, interpreter: Interpreter, state: ThreadState, below: Sequence[Frame] = ()) -> None:
         self.settle()

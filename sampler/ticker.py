@@ -5,7 +5,7 @@ from collections.abc import Callable
 from operator import attrgetter
 
 from stackreel.sampler.cpython.copier import EPOCH, LOCKED, SWITCHES, Copy
-from stackreel.sampler.cpython.walker import MOVING
+from stackreel.sampler.cpython.walker import MOVING, WAITING
 from stackreel.sampler.linux.memory import Unreadable
 from stackreel.sampler.linux.process import Process
 from stackreel.sampler.linux.syscalls import RUNNING
@@ -16,7 +16,7 @@ from stackreel.sampler.round_robin import Cursor
 from stackreel.sampler.rounds import Rounds
 from stackreel.sampler.states import States
 from stackreel.sampler.thread import Thread
-from stackreel.sampler.visitor import PYTHON, Visitor
+from stackreel.sampler.visitor import NATIVE, PYTHON, Visitor
 
 _STATE_AGE = 0.2  # seconds; at the planned rate no thread's state gets older
 _POOL = 4  # threads that changed in one tick, from which on rounds save more than they lose
@@ -155,7 +155,7 @@ class Ticker:
             self.tick = tick
 
     def _ride(self, thread: Thread, copy: Copy, until: int, lone: bool) -> None:
-        """One thread keeps a CPU busy. While it keeps the GIL and no other runs, a copy is the whole tick."""
+        """One thread keeps a CPU busy. While no other runs, a tick is a copy, and without the GIL a state."""
         roster = self._roster
         assert thread.copier
         take, append, switches = thread.copier.take, thread.pending.append, copy[2][SWITCHES]
@@ -167,9 +167,13 @@ class Ticker:
                 if number < until and (lone or roster.runs_alone(thread)):
                     copy = take()
                     status = copy[2]
-                    if status[LOCKED] and status[SWITCHES] == switches and epoch in (None, status[EPOCH]):
-                        append((number, PYTHON, copy, MOVING))
-                        return
+                    if status[SWITCHES] == switches and epoch in (None, status[EPOCH]):
+                        if status[LOCKED]:
+                            append((number, PYTHON, copy, MOVING))
+                            return
+                        if thread.seldom_waits(number) and self.states.line(thread) == RUNNING:
+                            append((number, NATIVE, copy, WAITING))
+                            return
             except Unreadable:  # the full tick can tell the end of a thread from that of the process
                 pass
             self._back_to_full(number)

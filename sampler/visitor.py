@@ -20,7 +20,7 @@ from stackreel.sampler.thread import Thread
 
 PYTHON = State(Activity.PYTHON, gil=True)
 _PYTHON_WITHOUT_GIL = State(Activity.PYTHON)
-_NATIVE = State(Activity.NATIVE)
+NATIVE = State(Activity.NATIVE)
 _RUNNABLE = State(Activity.RUNNABLE)
 _RUNNABLE_WITH_GIL = State(Activity.RUNNABLE, gil=True)
 
@@ -38,7 +38,7 @@ class Visitor:
         self.active: list[Thread] = []  # running when last seen, or waiting for their turn
         self.stand_ins: list[tuple[Thread, int]] = []  # waiting threads boosted in this tick, and by how much
         self.holder = 0  # the GIL's last holder, as the latest copy has it
-        self.steady: Copy | None = None  # the latest copy, if its thread keeps a CPU and the GIL busy
+        self.steady: Copy | None = None  # the latest copy, if its thread keeps a CPU busy
         self.suspensions: list[tuple[int, int, int]] = []  # when, which thread, for how long
         self.problem = ""
         self.locks: LockWatch | None = None
@@ -119,7 +119,8 @@ class Visitor:
             ):
                 others.append(thread)
                 continue
-            thread.syscall, thread.wait, thread.state_tick = line, wait, tick
+            thread.syscall, thread.wait = line, wait
+            thread.state_tick = thread.wait_tick = tick
             thread.record_haunt(tick, wait[0], haunts, haunt, data)
             if wait[1] and not haunt.usual_wait and self._notice_futex(thread):
                 haunt.usual_wait = wait
@@ -140,6 +141,7 @@ class Visitor:
             line = thread.syscall = states.line(thread)
             thread.wait, thread.state_tick = states.wait(thread, line), tick
             if thread.wait:
+                thread.wait_tick = tick
                 waiting.append(thread)
             elif line:
                 running.append(thread)
@@ -175,7 +177,7 @@ class Visitor:
 
     def _visit(self, tick: int, thread: Thread) -> None:
         wait, copier, roster = thread.wait, thread.copier, self._roster
-        state = wait[0] if wait else _NATIVE
+        state = wait[0] if wait else NATIVE
         if copier is None:
             thread.record_without_stack(tick, state)
             return
@@ -208,9 +210,9 @@ class Visitor:
         ):
             self._visit_running(tick, thread, copier, copy, _PYTHON_WITHOUT_GIL)
         else:
-            self._visit_still(tick, thread, copy, state)
+            self._visit_still(tick, thread, copier, copy, state)
 
-    def _visit_still(self, tick: int, thread: Thread, copy: Copy, state: State) -> None:
+    def _visit_still(self, tick: int, thread: Thread, copier: Copier, copy: Copy, state: State) -> None:
         if thread.pending:
             thread.settle()
         thread.record(tick, state, copy, WAITING)
@@ -220,8 +222,17 @@ class Visitor:
         if wait is None:
             if site.waits and not self._process.is_on_cpu(thread.tid):
                 thread.restate(tick, _RUNNABLE)  # just woken: its CPU time is not the sleep's
+                thread.wait_tick = tick
             else:
-                self._roster.thorough = True
+                self._roster.thorough, now = True, time.monotonic_ns()
+                busy = self._judge_progress(thread, now)[1] and self.holder == copier.state
+                if (
+                    busy
+                    and thread.seldom_waits(tick)
+                    and not self._exact
+                    and self._is_calm(copier, copy, now)
+                ):
+                    self.steady = copy
         elif wait is not GIL_WAIT:
             site.waits = True
             if not state.gil:
@@ -234,22 +245,33 @@ class Visitor:
             thread.wait = None
             self.active.append(thread)
         now, mode = time.monotonic_ns(), MOVING
-        since, runtime, schedstat = self._progress.get(thread) or (now, thread.runtime, b"")
-        if schedstat != thread.schedstat:
-            self._progress[thread] = (now, thread.runtime, thread.schedstat)
-        elif now - since > _STARVED_AFTER:
+        starved, busy = self._judge_progress(thread, now)
+        if starved:
             state = _RUNNABLE_WITH_GIL if state.gil else _RUNNABLE
         if self._exact and (exact := self._hold(thread, copier, now)):
             copy, mode = exact, HELD
         thread.pending.append((tick, state, copy, mode))
 
+        calm = self._is_calm(copier, copy, now)
+        if not calm or tick - thread.pending[0][0] >= self.batch - 1:
+            thread.settle()
+        if calm and busy and state is PYTHON and mode == MOVING:
+            self.steady = copy
+
+    def _judge_progress(self, thread: Thread, now: int) -> tuple[bool, bool]:
+        """Whether a runnable thread has had no CPU for long, and whether it has had most of one."""
+        since, runtime, schedstat = self._progress.get(thread) or (now, thread.runtime, b"")
+        if schedstat == thread.schedstat:
+            return now - since > _STARVED_AFTER, False
+        self._progress[thread] = (now, thread.runtime, thread.schedstat)
+        return False, thread.runtime - runtime > 0.7 * (now - since) > 0
+
+    def _is_calm(self, copier: Copier, copy: Copy, now: int) -> bool:
+        """Whether a copy can wait for its batch, since its code and its task's name will still be there."""
         calm = copier.interpreter.codes.is_calm(now) and now > self._roster.eager_until
         if copier.interpreter.counts_code:
             calm, self._epoch = calm and copy[2][EPOCH] == self._epoch, copy[2][EPOCH]
-        if not calm or tick - thread.pending[0][0] >= self.batch - 1:
-            thread.settle()
-        if calm and state is PYTHON and mode == MOVING and thread.runtime - runtime > 0.7 * (now - since) > 0:
-            self.steady = copy
+        return calm
 
     def _hold(self, thread: Thread, copier: Copier, now: int) -> Copy | None:
         try:

@@ -57,6 +57,17 @@ def test_cpu_shares_and_total_match_the_kernels(targets, tmp_path):
         assert cpu[name] / sampled == pytest.approx(share, abs=0.03)
 
 
+def test_a_busy_thread_is_native_just_while_it_has_let_go_of_the_gil(targets, tmp_path):
+    pid = targets.start("spending.py", "mostly_without_the_gil").pid
+    ticks = Counter()
+    for run, frames in runs_of(record(tmp_path, pid=pid, duration="4s", rate=500)):
+        if run.state.activity in (Activity.PYTHON, Activity.NATIVE):
+            ticks[frames[-1].name, run.state.activity, run.state.gil] += run.ticks
+    assert ticks["[zlib.compress]", Activity.NATIVE, False] / ticks.total() == pytest.approx(0.7, abs=0.08)
+    assert ticks["burn", Activity.PYTHON, True] / ticks.total() > 0.2
+    assert ticks["burn", Activity.NATIVE, False] / ticks.total() < 0.01
+
+
 @pytest.mark.parametrize("rate", [50, 1000])
 def test_cpu_goes_to_the_work_and_not_to_the_sleep_after_it(rate, targets, tmp_path):
     cpu = cpu_by_function(

@@ -36,6 +36,18 @@ def shares():
         ten()
 
 
+def squeeze(seconds):
+    until, data = time.thread_time() + seconds, random.randbytes(20_000)
+    while time.thread_time() < until:
+        zlib.compress(data)
+
+
+def mostly_without_the_gil():
+    while True:
+        squeeze(0.014)
+        burn(0.006)
+
+
 def work():
     burn(0.002)
 
