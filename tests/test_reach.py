@@ -12,10 +12,10 @@ from pathlib import Path
 import pytest
 from daemons import needs_root, running_daemon
 from sampling import cpu_by_function
-from support import TARGETS, on_versions, require, wait_until
+from support import FREE_THREADED, OLD, TARGETS, on_versions, require, wait_until
 from test_stacks import check_against_traceback, dumped
 from test_versions import sees
-from test_weights import sample_until, store_of
+from test_weights import FAST, sample_until, store_of
 
 PYENV = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv") / "versions"
 OTHER_BUILDS = [
@@ -101,12 +101,65 @@ def test_a_renamed_thread(targets, daemon):
     assert sees(daemon, target.pid, "after", "lock")["tid"] == before["tid"]
 
 
-def test_a_target_that_strace_already_traces(targets, daemon):
-    strace = require(shutil.which("strace"), "strace")
-    tracer = targets.spawn(strace, "-fo", os.devnull, sys.executable, TARGETS / "reaching.py", "both")
-    pid = int(tracer.stdout.readline())
+@needs_root
+@on_versions(["3.9", "3.11", "3.13", "3.15"])
+def test_a_reused_thread_id_is_another_thread(python, targets, daemon):
+    unshare = targets.spawn("unshare", "-pf", "--mount-proc", python, TARGETS / "reaching.py", "successor")
+    unshare.stdout.readline()
+    pid = child_of(unshare.pid)
+    sees(daemon, pid, "first", "io", "first")
+    tell(unshare)
+    assert unshare.stdout.readline() == "True\n"
+    sees(daemon, pid, "second", "lock", "second")
+    assert "first" not in dumped(daemon, pid)
+
+
+@on_versions(["3.11", "3.13", "3.15", "3.14t"])
+def test_a_process_is_followed_through_its_start_up(python, targets, daemon, tmp_path):
+    """Python is held up before it runs any program: the file that would describe its venv is a pipe."""
+    (tmp_path / "python").symlink_to(python)
+    os.mkfifo(tmp_path / "pyvenv.cfg")
+    pid = targets.spawn(tmp_path / "python", "-S", TARGETS / "reaching.py", "spinner").pid
+    daemon.wait_for(pid)
+    assert not any(frame[0] == "spin" for each in dumped(daemon, pid).values() for frame in each["stack"])
+    with open(tmp_path / "pyvenv.cfg", "w"):
+        (tmp_path / "pyvenv.cfg").unlink()
+    sees(daemon, pid, "spin", "python", "spin")
+
+
+@on_versions(["3.8", "3.11", "3.13", "3.15", "3.14t"])
+def test_a_process_is_followed_through_its_shutdown(python, targets, daemon):
+    target = targets.start("reaching.py", "leaving", python=python)
+    sees(daemon, target.pid, "MainThread", "io", "farewell")
+    tell(target)
+    wait_until(lambda: "__del__" in str([each["stack"][-1:] for each in dumped(daemon, target.pid).values()]))
+    tell(target)
+    assert target.wait(20) == 0
+    wait_until(lambda: target.pid not in daemon.processes())
+    assert target.pid not in [each["pid"] for each in daemon.call("status")["uncovered"]]
+
+
+@pytest.mark.parametrize(
+    "tracer", ["strace -fo /dev/null", "gdb -nx -batch-silent -ex run --args"], ids=["strace", "gdb"]
+)
+def test_a_target_that_is_already_traced(tracer, targets, daemon):
+    program, *options = tracer.split()
+    command = [require(shutil.which(program), program), *options, sys.executable]
+    pid = int(targets.spawn(*command, TARGETS / "reaching.py", "both").stdout.readline())
+    targets.callback(os.kill, pid, signal.SIGKILL)  # gdb gives it a process group of its own
     sees(daemon, pid, "spin", "python", "spin")
     sees(daemon, pid, "MainThread", "lock", "both", "rest")
+
+
+@on_versions([*OLD, *FREE_THREADED])
+def test_cpu_shares_and_total_on_further_versions(python, targets, tmp_path):
+    pid = targets.start("spending.py", "shares", python=python).pid
+    with running_daemon(tmp_path, FAST) as own:
+        span, used = sample_until(own, pid, 2_000_000)
+    cpu = cpu_by_function(store_of(own), **span)
+    assert cpu["total"] == pytest.approx(used, rel=0.05)
+    for name, share in {"sixty": 0.6, "thirty": 0.3, "ten": 0.1}.items():
+        assert cpu[name] / (cpu["total"] - cpu["[unsampled]"]) == pytest.approx(share, abs=0.05)
 
 
 def test_a_main_thread_that_exits_while_it_is_recorded(targets, daemon):

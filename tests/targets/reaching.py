@@ -1,5 +1,6 @@
 """Programs that are hard to sample: `reaching.py NAME`. Each prints a line when it is under way."""
 
+import atexit
 import ctypes
 import hashlib
 import importlib
@@ -121,6 +122,42 @@ def headless():
     print(flush=True)
     input()
     ctypes.CDLL(None).pthread_exit(None)
+
+
+def successor():
+    """Needs a PID namespace of its own, where a thread can be given the id of one that has just ended."""
+
+    def first():
+        input()
+
+    def second():
+        threading.Event().wait()
+
+    thread = start(first)
+    print(flush=True)
+    thread.join()
+    while os.path.exists(f"/proc/self/task/{thread.native_id}"):
+        pass
+    with open("/proc/sys/kernel/ns_last_pid", "w") as file:
+        file.write(str(thread.native_id - 1))
+    print(start(second).native_id == thread.native_id, flush=True)
+    threading.Event().wait()
+
+
+def leaving():
+    """Waits in an exit handler, and then in a finalizer while the interpreter is taken apart."""
+
+    class Lingers:
+        def __del__(self, read=os.read):
+            read(0, 1)
+
+    def farewell():
+        os.read(0, 1)
+
+    start(spin)
+    sys.lingers = Lingers()
+    atexit.register(farewell)
+    print(flush=True)
 
 
 def crowd():
