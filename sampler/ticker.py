@@ -69,7 +69,8 @@ class Ticker:
         roster, visitor = self._roster, self.visitor
         roster.tick = tick
         refresh = tick >= self._next_refresh
-        if refresh and tick - self._last_change >= self._refresh_ticks and not self.rest.set_alarms:
+        quiet = refresh and self.rounds.first < 0 and tick - self._last_change >= self._refresh_ticks
+        if quiet and not self.rest.set_alarms:
             self.rest.begin(roster.threads)
         changed = roster.changed(visitor.active)
         if roster.stale or (changed and not roster.interpreters):  # or Python has yet to start
