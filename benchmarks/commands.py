@@ -21,6 +21,7 @@ QUERIES = ["why", "top", "dump", "stalls", "slow", "gc", "gil", "locks", "hang",
 FORMATS = ["folded", "pprof", "speedscope", "perfetto", "reel"]
 SUMMARIZED = ["top", "flame", "diff", "export --format folded", "export --format pprof"]
 EVENT_LOOP = "import asyncio; asyncio.run(asyncio.sleep(1e6))"
+RESTLESS = "import time\nwhile True: time.sleep(0.005)"
 MINUTE = 60_000_000
 
 
@@ -91,14 +92,19 @@ def large(folder, built, repeats):
     """Every query over the default five minutes, and those that read summaries over the whole store."""
     chunks = list_chunks(str(built))
     first, until = chunks[0].start, chunks[-1].end - MINUTE
-    with running_daemon(folder, storage='max_age = "5000w"\nmax_size = "100GiB"', start=False) as daemon:
+    storage = 'max_age = "5000w"\nmax_size = "100GiB"'
+    with running_daemon(folder, storage=storage, start=False) as daemon, Targets() as targets:
         shutil.copytree(built, daemon.directory / str(os.geteuid()))
         report("large", "daemon, until it answers", daemon.start, 1)
+        pid = targets.spawn(sys.executable, "-c", RESTLESS).pid
+        daemon.wait_for(pid)
         time_commands("large", daemon, {"status": ["status"]}, repeats)
         time_commands("large, 5 min", daemon, query_commands(until - 5 * MINUTE, until), repeats)
         whole = query_commands(first, until)
         label = f"large, {(until - first) / MINUTE / 60:.0f} h"
         time_commands(label, daemon, {name: whole[name] for name in SUMMARIZED}, repeats)
+        row = daemon.processes()[pid]
+        print(f"\nmeanwhile the sampler took {row['ticks']} ticks of one process, and missed {row['missed']}")
 
 
 if __name__ == "__main__":

@@ -79,7 +79,7 @@ def main() -> None:
     parser.add_argument("--rates", nargs="+", type=int, default=[100, 1000])
     parser.add_argument("--contenders", nargs="+", default=[*OURS, *PEER_VERSIONS])
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--warm-up", type=int, default=2, help="seconds")
+    parser.add_argument("--warm-up", type=int, default=5, help="seconds, in which code is first met")
     parser.add_argument("--seconds", type=int, default=4)
     options = parser.parse_args()
 

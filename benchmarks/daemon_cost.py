@@ -13,6 +13,11 @@ from daemons import running_daemon
 from support import WORKLOADS, Targets, wait_until
 
 SLEEPERS = "import os, time\nfor _ in range({} - 1):\n    if not os.fork(): break\ntime.sleep(1e6)"
+CROWD = """
+import threading, time
+for _ in range({}):
+    threading.Thread(target=time.sleep, args=[1e6]).start()
+"""
 STORM = """
 import os, signal, time
 signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -34,6 +39,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--processes", type=int, default=1, help="idle targets")
     parser.add_argument("--storm", type=int, default=0, help="Python processes a second that live for 0.1 s")
+    parser.add_argument("--threads", type=int, default=0, help="sleeping threads in one more target")
     parser.add_argument("--settle", type=float, default=10)
     parser.add_argument("--seconds", type=float, default=50)
     arguments = parser.parse_args()
@@ -47,6 +53,8 @@ def main() -> None:
             wait_until(lambda: len(daemon.processes()) >= arguments.processes, 60)
             if arguments.storm:
                 targets.spawn(sys.executable, "-c", STORM.format(arguments.storm))
+            if arguments.threads:
+                targets.spawn(sys.executable, "-c", CROWD.format(arguments.threads))
             status = daemon.call("status")
             pids = {"daemon": status["pid"], "sampler": status["sampler_pid"]}
             time.sleep(arguments.settle)
