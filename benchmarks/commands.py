@@ -98,13 +98,14 @@ def large(folder, built, repeats):
         report("large", "daemon, until it answers", daemon.start, 1)
         pid = targets.spawn(sys.executable, "-c", RESTLESS).pid
         daemon.wait_for(pid)
+        began = time.monotonic()
         time_commands("large", daemon, {"status": ["status"]}, repeats)
         time_commands("large, 5 min", daemon, query_commands(until - 5 * MINUTE, until), repeats)
         whole = query_commands(first, until)
         label = f"large, {(until - first) / MINUTE / 60:.0f} h"
         time_commands(label, daemon, {name: whole[name] for name in SUMMARIZED}, repeats)
-        row = daemon.processes()[pid]
-        print(f"\nmeanwhile the sampler took {row['ticks']} ticks of one process, and missed {row['missed']}")
+        missed, seconds = daemon.processes()[pid]["missed"], time.monotonic() - began
+        print(f"\nin these {seconds:.0f} s the sampler missed {missed} ticks of a process that it recorded")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ import statistics
 import subprocess
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import msgpack
@@ -103,7 +104,8 @@ def scale(arguments):
     if not recording.exists():
         record_host(recording, arguments.seconds)
     if not store.exists():
-        build_store(store, recording, arguments.hours + 3)
+        with ProcessPoolExecutor(1) as pool:  # or the commands would inherit its peak memory
+            pool.submit(build_store, store, recording, arguments.hours + 3).result()
     # Either way the longer range needs summaries of every width.
     for ends, minutes in (("between chunks", 20), ("inside chunks", 25)):
         until = MIDNIGHT + (arguments.hours + 2) * HOUR + minutes * 60 * SECOND
