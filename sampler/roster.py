@@ -279,9 +279,14 @@ class Roster:
             if thread.copier:
                 thread.copier.slim_down()
 
+    def forget_unused_code(self) -> None:
+        walkers = (thread.walker for thread in self.by_state.values() if thread.walker)
+        self.codes.sweep(frame[0].code for walker in walkers for frame in walker.placed)
+
     def close(self) -> None:
         for thread in self.threads.values():
             thread.close()
             self.departed.append((thread, self.tick))
         self.threads.clear()
         self.by_state.clear()
+        self.codes.clear()  # the rest is in cycles, and waits for the collector

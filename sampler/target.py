@@ -24,6 +24,7 @@ from stackreel.sampler.ticker import Ticker
 GONE = (Unreadable, OSError)
 _THREAD_COST = 16e-6  # seconds
 _NAMING_PAUSE = 900_000_000  # nanoseconds
+_SWEEP_PAUSE = 60_000_000_000
 
 
 class _Slice(NamedTuple):
@@ -58,7 +59,7 @@ class Target:
         self.recorded_until = time.monotonic_ns()  # the end of the last slice
         self._since = self.recorded_until // 1000
         self._order = order
-        self._cpu = self._named_at = 0
+        self._cpu = self._named_at = self._swept_at = 0
         self._had_rounds = False
         self._slices: list[_Slice] = []
         self._departed: list[Taken] = []
@@ -162,6 +163,9 @@ class Target:
             self._named_at = now
             roster.read_names()
             roster.sort_by_liveliness()
+        if now - self._swept_at > _SWEEP_PAUSE:
+            self._swept_at = now
+            roster.forget_unused_code()
 
     def take_longest_callback(self) -> int:
         """Microseconds, in what was encoded since the last call."""

@@ -14,6 +14,8 @@ from stackreel.sampler.linux.memory import Range, Unreadable
 from stackreel.sampler.records import Frame
 
 _MAX_CODES = 4096
+_FEW_CODES = 512  # so many stay, however long ago they were used
+_SITE_BYTES = 256
 _MAX_CACHED_BYTES = 4 << 20
 _MAX_UNITS = 1 << 18
 _MAX_FRAME_SLOTS = 1 << 17
@@ -94,6 +96,11 @@ class Code:
             self.proof += [(word_at(header, layout.code_filename) + layout.str_ascii_data, len(self.file))]
         self.identity: object = None
 
+    @property
+    def cached_bytes(self) -> int:
+        own = 1024 + 4 * len(self.bytecode) + len(self.name) + len(self.file)
+        return own + _SITE_BYTES * len(self.pointers)
+
     def line_at(self, unit: int) -> int:
         return self.lines[bisect_right(self.line_starts, max(unit, 0)) - 1]
 
@@ -129,6 +136,7 @@ class CodeCache:
         self.counted = False  # whether epochs come from the interpreter
         self._codes: dict[int, Code] = {}
         self._cached_bytes = 0
+        self._swept_at = 0  # an epoch
         self._created = self._last_news = time.monotonic_ns()
         self.orphaned = False  # the process has ended, so code that is not known yet never will be
         fields = [layout.object_type, layout.object_size, _name_field(layout), layout.code_filename]
@@ -169,7 +177,7 @@ class CodeCache:
         if site is None or site.code is not code:
             site = self.sites[pointer] = Site(code, code_word, (pointer - start) >> 1)
             code.pointers.append(pointer)
-            self._cached_bytes += 256
+            self._cached_bytes += _SITE_BYTES
         return site
 
     def check(self, codes: Iterable[Code], epoch: int) -> bool:
@@ -187,6 +195,15 @@ class CodeCache:
                 self._drop(code)
                 good = False
         return good
+
+    def sweep(self, on_stacks: Iterable[Code]) -> None:
+        """Drops what no sample has needed since the last call, as a program may make code without end."""
+        before = self._swept_at
+        newest = max((code.good_through for code in self._codes.values()), default=0)
+        self._swept_at = newest if self.counted else time.monotonic_ns()
+        if len(self._codes) > _FEW_CODES:
+            for code in {code for code in self._codes.values() if code.good_through < before} - {*on_stacks}:
+                self._drop(code)
 
     def clear(self) -> None:
         for code in self._codes.values():
@@ -211,7 +228,7 @@ class CodeCache:
         if len(self._codes) >= _MAX_CODES or self._cached_bytes > _MAX_CACHED_BYTES:
             self.clear()
         self._codes[address] = code
-        self._cached_bytes += 1024 + 4 * len(code.bytecode) + len(code.name) + len(code.file)
+        self._cached_bytes += code.cached_bytes
         self._last_news = code.born
         self._renew(code, epoch)
         return code
@@ -224,6 +241,7 @@ class CodeCache:
         code.good_through, code.identity = -1, None
         if self._codes.get(code.address) is code:
             del self._codes[code.address]
+            self._cached_bytes -= code.cached_bytes
         for pointer in code.pointers:
             if (site := self.sites.get(pointer)) and site.code is code:
                 del self.sites[pointer]
