@@ -5,12 +5,8 @@ import os
 import sys
 import tempfile
 import time
-from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
-
-from daemons import running_daemon
-from support import WORKLOADS, Targets, wait_until
+from harness import WORKLOADS, Targets, cpu_seconds, running_daemon, wait_until
 
 SLEEPERS = "import os, time\nfor _ in range({} - 1):\n    if not os.fork(): break\ntime.sleep(1e6)"
 CROWD = """
@@ -29,10 +25,6 @@ while True:
     due += 1 / {}
     time.sleep(max(0, due - time.monotonic()))
 """
-
-
-def cpu_seconds(pid: int) -> float:
-    return time.clock_gettime(~pid << 3 | 2)
 
 
 def main() -> None:
