@@ -14,7 +14,7 @@ from stackreel.sampler.linux.memory import Range, Unreadable
 from stackreel.sampler.records import Frame
 
 _MAX_CODES = 4096
-_FEW_CODES = 512  # so many stay, however long ago they were used
+_FEW_CODES = 512  # a cache no larger than this is not swept
 _SITE_BYTES = 256
 _MAX_CACHED_BYTES = 4 << 20
 _MAX_UNITS = 1 << 18
