@@ -71,8 +71,8 @@ def test_each_kind_of_call_names_its_c_function_and_no_other(python, targets, tm
             assert run.state.activity in (Activity.PYTHON, Activity.NATIVE)
             named.setdefault(frames[-2].name.rpartition(".")[2], set()).add(frames[-1].name)
     assert named["function"] - {"[builtins.len]"} == {"[zlib.compress]"}
-    file_calls = {"[_io.open]", "[io.open]", "[_io._IOBase.__enter__]", "[_io._IOBase.__exit__]"}
-    assert named["method"] - file_calls == {"[zlib.Compress.compress]"}
+    brief = ("[_io.", "[io.")  # opening and closing the file
+    assert {name for name in named["method"] if not name.startswith(brief)} == {"[zlib.Compress.compress]"}
     assert (named["keywords"], named["generator"]) == ({"[builtins.sorted]"}, {"[builtins.sum]"})
     assert "operator" not in named
 
