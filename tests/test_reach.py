@@ -107,10 +107,10 @@ def test_a_reused_thread_id_is_another_thread(python, targets, daemon):
     unshare = targets.spawn("unshare", "-pf", "--mount-proc", python, TARGETS / "reaching.py", "successor")
     unshare.stdout.readline()
     pid = child_of(unshare.pid)
-    sees(daemon, pid, "first", "io", "first")
+    first = sees(daemon, pid, "first", "io", "first")
     tell(unshare)
-    assert unshare.stdout.readline() == "True\n"
-    sees(daemon, pid, "second", "lock", "second")
+    assert unshare.stdout.readline()
+    assert sees(daemon, pid, "second", "lock", "second")["tid"] != first["tid"]  # as the host counts
     assert "first" not in dumped(daemon, pid)
 
 

@@ -131,17 +131,18 @@ def successor():
         input()
 
     def second():
-        threading.Event().wait()
+        if threading.get_native_id() == thread.native_id:
+            print(flush=True)
+            threading.Event().wait()
 
     thread = start(first)
     print(flush=True)
     thread.join()
-    while os.path.exists(f"/proc/self/task/{thread.native_id}"):
-        pass
-    with open("/proc/sys/kernel/ns_last_pid", "w") as file:
-        file.write(str(thread.native_id - 1))
-    print(start(second).native_id == thread.native_id, flush=True)
-    threading.Event().wait()
+    while True:  # the kernel frees the id some time after the thread has ended
+        with open("/proc/sys/kernel/ns_last_pid", "w") as file:
+            file.write(str(thread.native_id - 1))
+        start(second).join()
+        time.sleep(0.001)
 
 
 def leaving():
