@@ -1,4 +1,4 @@
-"""The few stacks that a thread keeps waiting at, as a pool's threads do, recognised without a walk.
+"""The few stacks that a thread keeps waiting at, as pools and event loops do, recognised without a walk.
 
 On a server most changes are of this kind, and what they cost is the memory that they touch while caches
 are cold. Here all of a tick's threads share one system call, and each costs two comparisons: about a
@@ -8,7 +8,7 @@ third of a copy and a walk, on the `server` shape.
 from collections.abc import Callable
 
 from stackreel.sampler.cpython.code import Code
-from stackreel.sampler.cpython.copier import CHUNK, COLLECTING, EXC_INFO, TOP, Copy
+from stackreel.sampler.cpython.copier import CHUNK, EXC_INFO, TOP, Copy
 from stackreel.sampler.cpython.interpreter import Interpreter
 from stackreel.sampler.cpython.walker import Placed, Walker
 from stackreel.sampler.linux.memory import pack_ranges
@@ -17,21 +17,25 @@ from stackreel.sampler.records import Frame
 
 _MAX_TAIL = 12  # frames
 _MAX_HAUNTS = 12
+_SLEEP = (Frame("[time.sleep]"),)
 
 
 class Haunt:
     """A stack, from where the thread's trunk ends."""
 
-    __slots__ = ("depth", "frames", "headers", "placed", "seen", "usual_wait")
+    __slots__ = ("depth", "frames", "headers", "placed", "seen", "sleeps", "usual_wait")
 
     def __init__(
         self, interpreter: Interpreter, data: bytes, placed: list[Placed], frames: list[Frame]
     ) -> None:
         self.placed, self.frames, self.depth = placed, frames, placed[-1][4]
+        site, _, at, stop, *_ = placed[-1]
+        self.sleeps = interpreter.callees.at(site, data, at, stop, False) == _SLEEP
+        callee = (at + site.callable_at, at + site.callable_at + 8) if self.sleeps else ()
         self.headers: Callable[[bytes], tuple[int, ...]]
-        self.headers = interpreter.frame_headers([frame[2] for frame in placed]).unpack_from
+        self.headers = interpreter.frame_headers([frame[2] for frame in placed], callee).unpack_from
         self.seen = self.headers(data)
-        # Set where the thread waits for a condition. With the GIL free it can be doing nothing else there.
+        # Set where the thread sleeps or waits for a condition. With the GIL free, that is its state.
         self.usual_wait: Wait | None = None
 
 
@@ -39,17 +43,16 @@ class Haunts:
     """The trunk is the frames that have stayed the same, byte for byte, from one wait to the next."""
 
     __slots__ = (
-        "_codes", "_interpreter", "_state", "by_status", "good_through", "in_step", "size", "status_at",
-        "trunk", "trunk_depth", "trunk_length", "vector",
+        "_codes", "_interpreter", "_state", "by_top", "chunk", "good_through", "in_step", "no_generator",
+        "size", "status_at", "trunk", "trunk_depth", "trunk_length", "vector",
     )  # fmt: skip
 
     def __init__(self, interpreter: Interpreter, state: int) -> None:
         self._interpreter, self._state = interpreter, state
         self.trunk = b""
         self.trunk_length = self.trunk_depth = 0  # in placed frames, and in visible ones
-        self.by_status: dict[
-            tuple[int, ...], list[Haunt]
-        ] = {}  # by the thread state's fields, the top among them
+        self.by_top: dict[int, list[Haunt]] = {}  # of the data stack
+        self.chunk = self.no_generator = 0  # as the thread state has them at each
         self.in_step = False  # the walker's stack begins with the trunk
         self.vector = b""  # what to read: the data stack, then the thread state
         self.status_at = self.size = self.good_through = 0
@@ -70,13 +73,13 @@ class Haunts:
             self.trunk, self.in_step = data[: placed[length - 1][3]], True
         if not 0 < len(placed) - self.trunk_length <= _MAX_TAIL:
             return
-        key = status[:COLLECTING]
-        if any(haunt.headers(data) == haunt.seen for haunt in self.by_status.get(key, ())):
+        if any(haunt.headers(data) == haunt.seen for haunt in self.by_top.get(status[TOP], ())):
             return
-        if sum(map(len, self.by_status.values())) >= _MAX_HAUNTS:
+        if sum(map(len, self.by_top.values())) >= _MAX_HAUNTS or status[CHUNK] != self.chunk:
             self._forget()
+        self.chunk, self.no_generator = status[CHUNK], aim.no_generator
         haunt = Haunt(self._interpreter, data, placed[self.trunk_length :], walker.frames[self.trunk_depth :])
-        self.by_status.setdefault(key, []).append(haunt)
+        self.by_top.setdefault(status[TOP], []).append(haunt)
         self._codes.update(frame[0].code for frame in placed)
         self.good_through = min(code.good_through for code in self._codes)
         self.status_at = max(self.status_at, placed[-1][3])
@@ -97,6 +100,6 @@ class Haunts:
         self.trunk, self.in_step = b"", False
 
     def _forget(self) -> None:
-        self.by_status.clear()
+        self.by_top.clear()
         self._codes.clear()
         self.vector, self.status_at = b"", 0

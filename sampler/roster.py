@@ -273,9 +273,8 @@ class Roster:
 
     def sort_by_liveliness(self) -> None:
         """Called before the threads' CPU time is billed, about once a second."""
-        self._times.sort()
         self.thorough = not self.gated
-        for thread in self._times.lively:
+        for thread in self._times.sort():
             if thread.copier:
                 thread.copier.slim_down()
 

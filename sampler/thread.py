@@ -36,7 +36,6 @@ class Thread:
         "_context_version",
         "_depth",
         "_extra",
-        "_leaf",
         "_task",
         "billed",
         "boosts",
@@ -47,10 +46,12 @@ class Thread:
         "home",
         "ident",
         "label_task",
+        "leaf",
         "name",
         "own_id",
         "pending",
         "place",
+        "queue",
         "quiet",
         "runtime",
         "schedstat",
@@ -75,6 +76,7 @@ class Thread:
         self.schedstat_fd = process.keep_open(tid, "schedstat")
         self.syscall_fd = -1
         self.schedstat = b""  # changes whenever the thread gets or leaves a CPU
+        self.queue: dict[Thread, None] = {}  # the one in RunTimes that has it
         self.runtime = self.billed = 0  # nanoseconds: in all, and as far as recorded
         self.syscall = b""  # empty if the state was told from the stack
         self.state_tick = 0  # when the state was last found out
@@ -95,7 +97,7 @@ class Thread:
         self.boosts: list[tuple[int, int]] = []  # tick, extra microseconds
         self.state: State | None = None  # of the open run, apart from what holds only for its start
         self._context_version = self._depth = 0
-        self._leaf: Frame | None = None
+        self.leaf: Frame | None = None
         self._extra = _NO_FRAMES
         self._abridged = True
 
@@ -156,18 +158,16 @@ class Thread:
         start = state
         if status[CONTEXT_VERSION] != self._context_version:
             self._context_version = status[CONTEXT_VERSION]
-            if haunts and haunts.trunk:
-                haunts.drop()
             start = _variant(state, state[0], True)
         elif (
             kept == depth == self._depth
             and state == self.state
-            and leaf == self._leaf
+            and leaf == self.leaf
             and extra == self._extra
             and (state[0] in _LASTING or (state[0] in _FROZEN and not walker.moved))
         ):
             return
-        self.state, self._depth, self._leaf, self._extra = state, depth, leaf, extra
+        self.state, self._depth, self.leaf, self._extra = state, depth, leaf, extra
         if depth > (limit := interpreter.max_frames):
             head = limit // 2
             shown = (*frames[:head], CUT, *frames[depth - (limit - head) :], *extra)
@@ -182,23 +182,21 @@ class Thread:
             (tick, start, common, [*frames[common:], *extra] if extra else frames[common:], kept)
         )
 
-    def record_haunt(self, tick: int, state: State, haunts: Haunts, haunt: Haunt, data: bytes) -> None:
+    def record_haunt(
+        self, tick: int, state: State, haunts: Haunts, haunt: Haunt, data: bytes, context_version: int
+    ) -> None:
         """Starts a run for a new wait at a known stack."""
         assert self.walker
         common, frames = haunts.trunk_depth, haunt.frames
         kept = self.walker.jump(data, haunts.trunk_length, common, haunt.placed, frames)
+        self.state, self._depth, self.leaf = state, haunt.depth, frames[-1]
+        if context_version != self._context_version:
+            self._context_version, state = context_version, _variant(state, state[0], True)
         self.changes.append((tick, state, common, frames, kept))
-        self.state, self._depth, self._leaf = state, haunt.depth, frames[-1]
 
     def learn_haunt(self, copy: Copy) -> None:
         """The copy was just recorded as a wait."""
-        if (
-            self.haunts
-            and self.walker
-            and not self._abridged
-            and self.changes
-            and not self.changes[-1][1].turned
-        ):
+        if self.haunts and self.walker and not self._abridged:
             self.haunts.learn(self.walker, copy)
 
     def restate(self, tick: int, state: State) -> None:
@@ -220,9 +218,9 @@ class Thread:
 
     def record_without_stack(self, tick: int, state: State, mark: Frame | None = None) -> None:
         self.settle()
-        if state != self.state or mark != self._leaf or self._depth >= 0:
+        if state != self.state or mark != self.leaf or self._depth >= 0:
             self.changes.append((tick, state, 0, (mark,) if mark else (), 0))
-            self.state, self._depth, self._leaf, self._abridged = state, -1, mark, True
+            self.state, self._depth, self.leaf, self._abridged = state, -1, mark, True
             if self.haunts:
                 self.haunts.drop()
 

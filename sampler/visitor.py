@@ -25,7 +25,7 @@ _RUNNABLE = State(Activity.RUNNABLE)
 _RUNNABLE_WITH_GIL = State(Activity.RUNNABLE, gil=True)
 
 # A running thread's copies are decoded in batches. With cold caches that costs a third as much.
-_MAX_BATCH, _MAX_BATCH_TIME = 24, 200_000_000
+_MAX_BATCH, _MAX_BATCH_TIME = 48, 500_000_000
 _DECODING_TIME = 120_000  # nanoseconds of a slot for each copy in a batch, so that the next tick is on time
 _STARVED_AFTER = 12_000_000  # nanoseconds; the scheduler counts a running thread's time more often
 _MAX_REGULARS = 256  # in one read
@@ -96,18 +96,21 @@ class Visitor:
         at, status_of, found = 0, interpreter.thread_status.unpack_from, []
         for thread, haunts in regulars:
             data = LANDING[at : (at := at + haunts.size)]
-            for haunt in haunts.by_status.get(status_of(data, haunts.status_at), ()):
+            exc_info, context_version, chunk, top = status_of(data, haunts.status_at)
+            for haunt in haunts.by_top.get(top, ()):
                 if (
                     haunt.headers(data) == haunt.seen
                     and data.startswith(haunts.trunk)
+                    and exc_info == haunts.no_generator
+                    and chunk == haunts.chunk
                     and thread is not holder
                 ):
-                    found.append((thread, haunts, haunt, data))
+                    found.append((thread, haunts, haunt, data, context_version))
                     break
             else:
                 others.append(thread)
 
-        for thread, haunts, haunt, data in found:
+        for thread, haunts, haunt, data, context_version in found:
             line, wait = b"", haunt.usual_wait
             if locked or wait is None or thread.wait is None:
                 wait = states.wait(thread, line := states.line(thread))
@@ -121,8 +124,10 @@ class Visitor:
                 continue
             thread.syscall, thread.wait = line, wait
             thread.state_tick = thread.wait_tick = tick
-            thread.record_haunt(tick, wait[0], haunts, haunt, data)
-            if wait[1] and not haunt.usual_wait and self._notice_futex(thread):
+            thread.record_haunt(tick, wait[0], haunts, haunt, data, context_version)
+            if not haunt.usual_wait and (
+                self._notice_futex(thread) if wait[1] else haunt.sleeps and wait[0][0] is Activity.SLEEP
+            ):
                 haunt.usual_wait = wait
 
     def _notice_futex(self, thread: Thread) -> bool:

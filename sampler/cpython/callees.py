@@ -57,6 +57,7 @@ class Callees:
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
         self._known: dict[int, Extra] = {}
+        self._fleeting: set[int] = set()  # where bound methods come and go
 
     def at(self, site: Site, data: bytes, start: int, stop: int, still: bool) -> Extra:
         """The C function, or nothing, for the frame whose bytes are `data[start:stop]`."""
@@ -69,15 +70,20 @@ class Callees:
         address = (word_at(data, at) or word_at(data, at + 8)) & ~1
         if (known := self._known.get(address)) is not None:
             return known
+        if address in self._fleeting and not still:
+            return ()
         try:
             name, lasting = self._name(address)
         except Unreadable:
             name, lasting = "", True
         extra = (Frame(f"[{name}]"),) if name and (lasting or still) else ()
+        if len(self._known) + len(self._fleeting) >= _MAX_CACHED:
+            self._known.clear()
+            self._fleeting.clear()
         if lasting:
-            if len(self._known) >= _MAX_CACHED:
-                self._known.clear()
             self._known[address] = extra
+        else:
+            self._fleeting.add(address)
         return extra
 
     def _locate(self, code: Code, unit: int) -> int:

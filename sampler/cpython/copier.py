@@ -30,7 +30,6 @@ class Aim:
         "chunk",
         "chunks",
         "generators",
-        "generators_at",
         "highest_top",
         "no_generator",
         "size",
@@ -56,7 +55,6 @@ class Aim:
                 size += chunk[1]
                 self.chunk = chunk[0]
                 self.highest_top = sum(chunk) - (_MIN_HEADROOM if chunk[1] < newest_size else 0)
-        self.generators_at = size
         for address in generators:
             self.generators[address + interpreter.layout.gen_iframe] = size + interpreter.layout.gen_iframe
             ranges.append((address, GENERATOR_COPY))

@@ -1,7 +1,6 @@
 """Generators and coroutines in a copy. Their frames are on the heap, inside the objects (3.11+)."""
 
 import struct
-import sys
 from typing import NamedTuple
 
 from stackreel.sampler.cpython.code import Site
@@ -43,8 +42,6 @@ def read_generator(
 
 def running_generators(interpreter: Interpreter, data: bytes, aim: Aim, epoch: int) -> list[Generator]:
     """Innermost first. Each links its exception state to that of the next one out, or to the thread's."""
-    if data.find(aim.no_generator.to_bytes(8, sys.byteorder), aim.generators_at, aim.status_at) < 0:
-        return []
     layout = interpreter.layout
     to_state = layout.gen_exc_state - layout.gen_iframe
     link, flag = to_state + layout.exc_previous_item, layout.gen_frame_state - layout.gen_iframe

@@ -130,9 +130,10 @@ class Interpreter:
         (offset, size), *shared = self._status_ranges
         return [(thread_state + offset, size), *shared]
 
-    def frame_headers(self, places: Iterable[int]) -> struct.Struct:
-        """Unpacks the headers of the frames at these rising offsets."""
-        return _struct(*[(at + offset, kind) for at in places for offset, kind in self._frame_fields])
+    def frame_headers(self, places: Iterable[int], words: Iterable[int]) -> struct.Struct:
+        """Unpacks the headers of the frames at these rising offsets, and then the words at those."""
+        headers = [(at + offset, kind) for at in places for offset, kind in self._frame_fields]
+        return _struct(*headers, *[(at, "Q") for at in words])
 
     def tlbc_index(self, data: bytes, frame_at: int) -> int:
         """Which copy of its bytecode a frame runs. Only free-threaded builds have more than one."""
