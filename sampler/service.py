@@ -1,6 +1,7 @@
 """The sampler's one thread: ticks when they are due, and commands and chores in between."""
 
 import errno
+import gc
 import select
 import time
 from collections import defaultdict, deque
@@ -24,6 +25,7 @@ from stackreel.sampler.target import Target
 # Without drains buffers would grow for ever, so ticks are missed instead, as when the daemon is stopped.
 _PARK_AFTER = 10_000_000_000
 _SHORT_WAIT = 40_000_000  # a command may wait this long
+_FEW_ENDED = 16  # targets
 
 Chore = Iterator[None]  # work in steps of a few hundred microseconds
 
@@ -40,7 +42,7 @@ class Sampler:
         self._targets: dict[int, Target] = {}
         self._refused: list[Report] = []
         self._tables: dict[int, Tables] = {}
-        self._park_at = 0
+        self._park_at = self._uncollected = 0
         self._inspections = Inspections(self._guarded)
         self._accounts = Accounts()
 
@@ -161,6 +163,7 @@ class Sampler:
             if report.ended and (ended := self._targets.pop(report.key, None)):
                 self._schedule.remove(ended)
                 self._inspections.forget(report.key)
+                self._uncollected += 1
         self._schedule.tidy()
 
         pack = msgpack.Packer().pack
@@ -172,6 +175,10 @@ class Sampler:
         with open(self._answers, "wb", closefd=False) as answers:
             answers.write(pack(Drained(packed, reports, full, self._inspections.take_deadlocks(), stalls)))
         self._keep_budgets(time.process_time() - started, order.daemon_cpu)
+        # Ended targets are cycles, and so old that the collector would take hours to get to them.
+        if self._uncollected >= max(_FEW_ENDED, len(self._targets)):
+            self._uncollected = 0
+            gc.collect()
 
     def _drain_target(self, target: Target, records: dict[int, list[Record]], reports: list[Report]) -> Chore:
         target.close_slice()

@@ -226,4 +226,6 @@ class Target:
             into.append((Kind.SUSPENSIONS, self.key, start // 1000, flat))
         into += [event(tables) for event in events]
         if ended:
+            for thread, _ in self.roster.departed:  # or their last runs would pin this chunk's tables
+                self._encoder.forget(thread)
             into.append((Kind.EXIT, self.key, self.recorded_until // 1000))
