@@ -22,6 +22,7 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 import gunicorn
 from daemons import running_daemon
+from harness import family_cpu
 from support import WORKLOADS, Targets
 
 LONG = 0.1
@@ -117,14 +118,6 @@ def _outcome(take, seen, shares):
     return "found" if holder["took"] and any(_is(holder, *hold) for hold in main) else "lesser holder"
 
 
-def cpu_of(daemon):
-    """Seconds used by the daemon and its sampler."""
-    pid = daemon.process.pid
-    pids = [pid, *Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
-    tasks = [task for each in pids for task in Path(f"/proc/{each}/task").iterdir()]
-    return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("program", choices=["gunicorn", "fork", "spawn", "healthy", "tasks"])
@@ -138,9 +131,9 @@ def main():
         else:
             log = start_program(targets, options.program, options.python, folder, options.max_requests)
         time.sleep(3)
-        since, used = time.time(), cpu_of(daemon)
+        since, used = time.time(), family_cpu(daemon.process.pid)
         time.sleep(options.seconds)
-        until, used = time.time(), cpu_of(daemon) - used
+        until, used = time.time(), family_cpu(daemon.process.pid) - used
         rates = [process["rate"] for process in daemon.processes().values() if process["rate"]]
         assert rates, f"nothing is being recorded: {daemon.log.read_text()}"
         print(f"daemon: {used / (until - since):.2%} of a core, at {min(rates):.0f} Hz or more at the end")

@@ -23,6 +23,7 @@ class Stat(NamedTuple):
     kernel: bool
     image: tuple[bytes, bytes, bytes]  # name, start of the code, start of the stack: an exec changes it
     size: bytes  # of the address space
+    runnable: bool = False
 
     def same_program(self, later: "Stat | None") -> bool:
         return later is not None and (later.start_time, later.image[1:]) == (self.start_time, self.image[1:])
@@ -59,7 +60,8 @@ def read_stat(pid: int) -> Stat | None:
     if fields[0] in b"ZX" and (fields[17] == b"1" or living_thread(pid) == pid):
         return None
     kernel = bool(int(fields[6]) & _KERNEL_THREAD)
-    return Stat(pid, int(fields[1]), int(fields[19]), kernel, (name, fields[23], fields[25]), fields[20])
+    image = name, fields[23], fields[25]
+    return Stat(pid, int(fields[1]), int(fields[19]), kernel, image, fields[20], fields[0] == b"R")
 
 
 def executable(pid: int) -> str:

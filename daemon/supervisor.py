@@ -76,7 +76,7 @@ class SamplerProcess:
 
     def is_runnable(self) -> bool:
         try:
-            return procfs.read(f"/proc/{self.pid}/stat").rpartition(b") ")[2].startswith(b"R")
+            return bool((stat := procfs.read_stat(self.pid)) and stat.runnable)
         except OSError:
             return False
 
