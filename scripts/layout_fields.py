@@ -103,6 +103,7 @@ FIELDS = {
     "code_instructions": {11: CODE + "co_code_adaptive"},
     "code_tlbc": {"t14": CODE + "co_tlbc"},
     "function_code": "PyFunctionObject:func_code",
+    "function_globals": "PyFunctionObject:func_globals",
     "object_type": "PyObject:ob_type",
     "object_size": "PyVarObject:ob_size",
     "object_header": "sizeof(PyObject)",

@@ -26,11 +26,12 @@ PROVED = {
     "condition": ("RLock", "CHANGED"),
     "behind_wait": ("Lock", "TAKEN_OVER"),
     "running": ("Lock", "SPUN"),
+    "beside": ("Lock", "BESIDE"),
     "logging": ("RLock", "StuckHandler.lock"),
     "import": ("import", "import slow_import"),
     "bare_rlock": ("RLock", "BARE_REENTRANT"),
 }
-UNPROVED = ["bare", "let_go", "unlocked"]
+UNPROVED = ["bare", "let_go", "unlocked", "helper", "argument", "method"]
 CONDITIONS = {
     "Event": ("Event", "READY"),
     "Semaphore": ("Semaphore", "SLOTS"),
@@ -95,7 +96,8 @@ def test_a_holder_in_another_process(scenes):
 
 def test_a_holder_that_cannot_be_proved_is_unknown(scenes):
     episodes = by_scene(scenes[1])
-    assert [(episodes[scene]["holder"], episodes[scene]["holders"]) for scene in UNPROVED] == [(None, 0)] * 3
+    for scene in UNPROVED:
+        assert (episodes[scene]["holder"], episodes[scene]["holders"]) == (None, 0), scene
 
 
 def test_conditions_are_not_contention(scenes):

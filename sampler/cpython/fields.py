@@ -95,6 +95,7 @@ class Fields:
     code_instructions: int
     code_tlbc: int
     function_code: int
+    function_globals: int
     object_type: int
     object_size: int
     object_header: int

@@ -64,6 +64,12 @@ def untagged(word: int) -> int:
     return 0 if word & _TAG_BITS == _TAG_BITS else word & ~_TAG_BITS
 
 
+def unwrap_cell(objects: Objects, value: int) -> int:
+    if value and objects.type_address(value) == objects.symbols["PyCell_Type"]:
+        return objects.memory.word(value + objects.layout.cell_value)
+    return value
+
+
 class LiveFrames:
     def __init__(self, objects: Objects, codes: CodeCache, epoch: Callable[[], int]) -> None:
         self.objects = objects
@@ -72,6 +78,7 @@ class LiveFrames:
         self._epoch = 0
         self._trusted_until = 0.0
         self._functions: dict[int, str] = {}
+        self.harmless: set[Site] = set()  # where no helper that the function could call releases anything
         self._blocks: dict[Site, list[WithBlock]] = {}
         self._receivers: dict[tuple[Code, str], set[str]] = {}
         self._names: dict[tuple[Code, int], list[str]] = {}
@@ -83,6 +90,14 @@ class LiveFrames:
             self._trusted_until = now + _TRUST
             self.objects.forget()
             self._functions.clear()
+            self.harmless.clear()
+
+    def code_of(self, function: int) -> Code:
+        layout = self.objects.layout
+        address = self.objects.memory.word(function + layout.function_code)
+        if (site := self._codes.site(address, address + layout.code_instructions, self._epoch)) is None:
+            raise Unreadable("no function")
+        return site.code
 
     def function_name(self, function: int) -> str:
         if (name := self._functions.get(function)) is None:

@@ -4,8 +4,8 @@ import contextlib
 from collections import deque
 from collections.abc import Generator, Sequence
 
-from stackreel.sampler.cpython.live import LiveFrame, LiveFrames
-from stackreel.sampler.cpython.locks import Wanted, inner_lock, unwrap_cell
+from stackreel.sampler.cpython.live import LiveFrame, LiveFrames, unwrap_cell
+from stackreel.sampler.cpython.locks import Wanted, inner_lock
 from stackreel.sampler.cpython.objects import Objects
 from stackreel.sampler.linux.memory import Unreadable
 
@@ -66,7 +66,7 @@ def _look_into(
     queue: deque[tuple[str, int]],
 ) -> str:
     """The subject's name as a part of `value`. Parts that the code mentions join the queue."""
-    layout, symbols, kind = objects.layout, objects.symbols, objects.type_of(value)
+    symbols, kind = objects.symbols, objects.type_of(value)
     if value != subject and inner_lock(objects, value) == subject:
         return label
     bases = {base.address for base in objects.lineage(kind)}
@@ -74,17 +74,8 @@ def _look_into(
         return f"{label}[]"  # the key is a value of the program's, which is never recorded
     if kind.address in (symbols["PyList_Type"], symbols["PyTuple_Type"]):
         return f"{label}[]" if subject in objects.items(value) else ""
-    if symbols["PyModule_Type"] in bases:
-        scopes = [(label, objects.named_values(objects.memory.word(value + layout.object_header)))]
-    else:
-        is_class = symbols["PyType_Type"] in bases
-        scopes = [] if is_class else [(kind.name, objects.attributes(value))]
-        for owner in objects.lineage(objects.type(value) if is_class else kind):
-            if owner.is_class:
-                scopes.append(
-                    (owner.name, objects.named_values(objects.memory.word(owner.address + layout.type_dict)))
-                )
-    for owner_name, parts in scopes:
+    for owner_name, parts in objects.namespaces(value):
+        owner_name = owner_name or label
         for name, part in parts.items():
             if part == subject:
                 return f"{owner_name}.{name}"

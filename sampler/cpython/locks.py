@@ -9,12 +9,12 @@ a plain Lock's holder leaves.
 """
 
 import contextlib
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from stackreel.sampler.cpython.live import MAX_SLOTS, LiveFrame, LiveFrames, WithBlock
+from stackreel.sampler.cpython.live import MAX_SLOTS, LiveFrame, LiveFrames, WithBlock, unwrap_cell
 from stackreel.sampler.cpython.objects import Objects, word_at
+from stackreel.sampler.cpython.releases import ANYTHING, WRAPPER_FILES, released_in
 from stackreel.sampler.linux.memory import Unreadable
 from stackreel.sampler.records import Frame
 
@@ -28,11 +28,6 @@ _PRIMITIVES = {
 # Fields after the object's header, from Modules/_threadmodule.c and Modules/_multiprocessing/semaphore.c.
 _RLOCK_OWNER, _SEMLOCK_MAXIMUM = 8, 20
 
-# The standard library's classes and functions that wait on behalf of their caller.
-_WRAPPER_FILES = (
-    *("/threading.py", "/queue.py", "/concurrent/futures/_base.py"),
-    *(f"/multiprocessing/{name}.py" for name in ("synchronize", "queues", "pool")),
-)
 _WRAPPERS = {
     **{name: name for name in ("Condition", "Event", "Semaphore", "Barrier", "Queue", "Future")},
     **dict.fromkeys(("SimpleQueue", "_PySimpleQueue", "JoinableQueue"), "Queue"),
@@ -83,7 +78,7 @@ def wanted(objects: Objects, frames: Sequence[LiveFrame], futex: int) -> Wanted:
     purpose, subject, caller = "", lock, 0
     for frame in frames:
         head, _, method = frame.site.code.name.partition(".")
-        if head not in _WRAPPERS or not frame.site.code.file.endswith(_WRAPPER_FILES):
+        if head not in _WRAPPERS or not frame.site.code.file.endswith(WRAPPER_FILES):
             break
         purpose, caller = _WRAPPERS[head], caller + 1
         subject = _self(objects, frame) if method else subject if head == "_result_or_cancel" else 0
@@ -101,12 +96,6 @@ def wanted(objects: Objects, frames: Sequence[LiveFrame], futex: int) -> Wanted:
 
 def _self(objects: Objects, frame: LiveFrame) -> int:
     return unwrap_cell(objects, frame.slot(0))
-
-
-def unwrap_cell(objects: Objects, value: int) -> int:
-    if value and objects.type_address(value) == objects.symbols["PyCell_Type"]:
-        return objects.memory.word(value + objects.layout.cell_value)
-    return value
 
 
 def _primitive(objects: Objects, leaf: LiveFrame, futex: int) -> tuple[str, int]:
@@ -204,23 +193,12 @@ def _held_in(
         elif outer or own or nested:
             # A manager of the program's own may be one that lets go of a lock for the length of its block.
             doubted.update(_inner_locks(objects, objects.attributes(manager).values()))
-    if (outer or own or nested) and (released := live.receivers(frame.site.code, "release")):
-        doubted.update(_locks_called(live, frame, released))
+    if held := outer + own + nested:
+        released = released_in(live, frame, any(each.took[-1].file == frame.site.code.file for each in held))
+        doubted.update(
+            [each.lock for each in held] if ANYTHING in released else _inner_locks(objects, released)
+        )
     return own + nested
-
-
-def _locks_called(live: LiveFrames, frame: LiveFrame, names: set[str]) -> Iterator[int]:
-    """The locks that a function reaches under one of `names`; under any name if "" is among them."""
-    objects, code = live.objects, frame.site.code
-    used = live.used_names(code)
-    variables = zip(live.local_names(code), frame.locals, strict=False)
-    reached = [(name, unwrap_cell(objects, value)) for name, value in variables if value]
-    reached += [pair for pair in objects.named_values(frame.globals).items() if pair[0] in used]
-    if "" in names or not names.isdisjoint(used):
-        for _, value in itertools.islice(reached, MAX_SLOTS):  # it grows meanwhile
-            with contextlib.suppress(Unreadable):
-                reached += [pair for pair in objects.attributes(value).items() if pair[0] in used]
-    return _inner_locks(objects, (value for name, value in reached if name in names or "" in names))
 
 
 def _inner_locks(objects: Objects, values: Iterable[int]) -> Iterator[int]:

@@ -264,6 +264,26 @@ class Objects:
         found = {name: word_at(value, 0) for name, value in zip(places, values, strict=True) if value}
         return {name: value for name, value in found.items() if value}
 
+    def is_module(self, address: int) -> bool:
+        return self._is_a(address, "PyModule_Type")
+
+    def _is_a(self, address: int, symbol: str) -> bool:
+        return any(base.address == self.symbols[symbol] for base in self.lineage(self.type_of(address)))
+
+    def namespaces(self, address: int) -> list[tuple[str, dict[str, int]]]:
+        """An object's own attributes and then its classes', each under the class's name; "" for a module."""
+        if self.is_module(address):
+            return [("", self.named_values(self.memory.word(address + self.layout.object_header)))]
+        is_class = self._is_a(address, "PyType_Type")
+        kind = self.type(address) if is_class else self.type_of(address)
+        found = [] if is_class else [(kind.name, self.attributes(address))]
+        for owner in self.lineage(kind):
+            if owner.is_class:
+                found.append(
+                    (owner.name, self.named_values(self.memory.word(owner.address + self.layout.type_dict)))
+                )
+        return found
+
     def places(self, address: int) -> dict[str, int]:
         """Where an instance keeps each of its attributes, be it in a dict, a bare array or __slots__."""
         kind = self.type_of(address)

@@ -22,6 +22,7 @@ PLAIN, REENTRANT, BARE, BARE_REENTRANT = (
     threading.RLock(),
 )
 TRIED, HANDLED, MANAGED, SPUN, TIMED, LET_GO, UNLOCKED = (threading.Lock() for _ in range(7))
+HELPED, PASSED, BESIDE, OTHER = (threading.Lock() for _ in range(4))
 ORPHANED = threading.RLock()
 SHARDS = {"a secret": threading.Lock()}
 SHARED = multiprocessing.get_context("fork").Lock()
@@ -40,12 +41,28 @@ class Books:
         self.ledger_lock = threading.Lock()
 
 
+class Cache:
+    def __init__(self):
+        self.lock = threading.Lock()
+
+    def refill(self):
+        with self.lock:
+            self.prepare()
+            stay()
+
+    def prepare(self):
+        self.unlock()
+
+    def unlock(self):
+        self.lock.release()
+
+
 class StuckHandler(logging.Handler):
     def emit(self, record):
         stay()
 
 
-books = Books()
+books, cache = Books(), Cache()
 app = types.SimpleNamespace(books=books)
 log.addHandler(StuckHandler())
 
@@ -148,6 +165,41 @@ def let_go_by_manager():
         stay()
 
 
+def release_helped():
+    HELPED.release()
+
+
+def release_other():
+    OTHER.release()
+
+
+def release_given(lock):
+    lock.release()
+
+
+def let_go_by_helper():
+    with HELPED:
+        release_helped()
+        stay()
+
+
+def let_go_by_argument():
+    with PASSED:
+        release_given(PASSED)
+        stay()
+
+
+def hold_beside():
+    OTHER.acquire()
+    with BESIDE:  # took beside
+        release_other()
+        stay()
+
+
+def wait_for(lock):
+    lock.acquire()
+
+
 def wait(scene):
     if scene == "plain":
         with PLAIN:  # wait plain
@@ -189,6 +241,8 @@ def wait(scene):
         LET_GO.acquire()  # wait let_go
     elif scene == "unlocked":
         UNLOCKED.acquire()  # wait unlocked
+    elif scene == "beside":
+        BESIDE.acquire()  # wait beside
     elif scene == "orphaned":
         ORPHANED.acquire()  # wait orphaned
     elif scene == "shared":
@@ -244,6 +298,15 @@ def main():
     start("running-holder", hold_spinning)
     start("let_go-former", let_go)
     start("unlocked-former", let_go_by_manager)
+    start("beside-holder", hold_beside)
+    for scene, former, lock in [
+        ("helper", let_go_by_helper, HELPED),
+        ("argument", let_go_by_argument, PASSED),
+        ("method", cache.refill, cache.lock),
+    ]:
+        start(f"{scene}-former", former)
+        start(f"{scene}-holder", hold_bare, lock)
+        start(f"{scene}-waiter", wait_for, lock)
     for scene, lock in {
         "bare": BARE,
         "bare_rlock": BARE_REENTRANT,
@@ -251,7 +314,8 @@ def main():
         "unlocked": UNLOCKED,
     }.items():
         start(f"{scene}-holder", hold_bare, lock)
-    others = "running bare bare_rlock let_go unlocked shared Event Semaphore Queue SimpleQueue Future join"
+    others = "running beside bare bare_rlock let_go unlocked shared"
+    others += " Event Semaphore Queue SimpleQueue Future join"
     for scene in held.split() + others.split():
         start(f"{scene}-waiter", wait, scene)
 
