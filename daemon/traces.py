@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 KEPT = 100  # finished traces for each user
 MAX_PIDS = 4096  # remembered for each trace
+_RATE_BESIDE_CALLS = 200
 _NAME = re.compile(r"\w[\w.@+-]{0,63}")
 Patterns = Annotated[
     list[Annotated[str, msgspec.Meta(min_length=1, max_length=200)]], msgspec.Meta(max_length=32)
@@ -84,9 +85,7 @@ class Traces:
         selection = Selection.from_wire(request.selection)
         if selection != Selection(selection.service, selection.pids):
             raise StackreelError("a trace selects whole processes; give only a service or pids")
-        rate = request.rate or (
-            self._profile.rate if caller.admin else min(self._profile.rate, self.limits.max_rate)
-        )
+        rate = request.rate or self._usual_rate(caller, request)
         self._check(caller, request, rate)
         names = {trace.name for trace in self._all if trace.caller.uid == caller.uid}
         numbers = [int(name[6:]) for name in names if re.fullmatch(r"trace-[0-9]{1,9}", name)]
@@ -105,6 +104,12 @@ class Traces:
             self._all.remove(old)
         self._changed()
         return trace
+
+    def _usual_rate(self, caller: Caller, request: TraceRequest) -> float:
+        rate = self._profile.rate if caller.admin else min(self._profile.rate, self.limits.max_rate)
+        if request.calls:  # samples then only stand in for slow calls that were muted, two for each
+            rate = min(rate, max(_RATE_BESIDE_CALLS, round(2 / (request.threshold or 1))))
+        return float(rate)
 
     def stop(self, trace: Trace, early: bool = True) -> None:
         if timer := self.running.pop(trace, None):

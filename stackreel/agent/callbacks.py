@@ -29,6 +29,8 @@ scale: float
 # be allocated, so this is 20 ns faster than looking up the id.
 by_name: dict[str, tuple[CodeType, float]]
 find: Callable[[CodeType], float]
+marks: dict[int, float]  # what `find` has learnt, by the id of the code
+silent: set[float]  # the marks of muted methods, and 0
 own_buffer: Callable[[bool], Buffer]
 overflow: Callable[[Buffer], None]
 # The buffer of the thread that had the last event. Asking whether it is ours takes a third of the time of
@@ -88,13 +90,13 @@ def leave_by_name(code: CodeType, offset: int, value: object) -> object:
 
 # The next two cannot be disabled.
 def throw(code: CodeType, offset: int, error: object) -> None:
-    if mark := find(code):
+    if marks.get(id(code)) not in silent and (mark := find(code)):
         claim(True).events.append(mark - monotonic())
 
 
 def unwind(code: CodeType, offset: int, error: object) -> None:
     """Names its method, since a signal handler may have raised in a callback before or after its event."""
-    if mark := find(code):
+    if marks.get(id(code)) not in silent and (mark := find(code)):
         buffer = claim(False)
         buffer.events += (mark - origin) * scale, monotonic()
         if len(buffer.events) > CAPACITY:

@@ -50,7 +50,7 @@ class CallTracer:
         self._session = session
         self._table = MethodTable()
         self._filter = Filter(session.filters)
-        self._muted: set[float] = set()  # marks
+        self._muted = {0.0}  # marks; 0 is that of code that is not traced
         self._scale = -NAME_UNIT / session.span
         self._by_name: dict[str, tuple[CodeType, float]] = {}
         self._buffers = Buffers(self._keep, self._lose)
@@ -67,6 +67,7 @@ class CallTracer:
             scale=self._scale,
             by_name=self._by_name,
             find=self._find,
+            silent=self._muted,
             own_buffer=self._own_buffer,
             overflow=self._buffers.overflow,
             hot=Buffer(0, ""),
@@ -78,6 +79,7 @@ class CallTracer:
             | dict.fromkeys((Event.PY_RETURN, Event.PY_YIELD), leave)
             | {Event.PY_THROW: hot_code["throw"], Event.PY_UNWIND: hot_code["unwind"]}
         )
+        hot_code["marks"] = self._tool.notes
         # With a filter only the chosen code reports its exits, which then need no look-up.
         self._local_events = _EXITS if session.filters and session.mode != wire.LONG else 0
         self._tool.events &= ~self._local_events

@@ -26,7 +26,7 @@ FREE_CALLS_A_SECOND = 5_000
 FREE_BURST = 5_000
 FREQUENT = 32  # calls within TALLY_SECONDS
 TALLY_SECONDS = 2.0
-SHORT_SECONDS = 250e-6  # on average, or a tenth of the threshold if that is less
+SHORT_SECONDS = 250e-6  # on average; longer ones are muted only until the rest are free
 RESTATE_SECONDS = 10.0  # how often a call that goes on and on is reported
 
 
@@ -158,17 +158,26 @@ class LongCalls(AllCalls):
         now = monotonic()
         earned = (now - self._credited_at) * FREE_CALLS_A_SECOND
         self._credit, self._credited_at = max(0.0, min(FREE_BURST, self._credit + earned) - calls), now
-        if not self._credit:
-            short = min(SHORT_SECONDS, self.session.threshold / 10)
-            costly = {
-                method
-                for method, (count, seconds) in self._tally.items()
-                if count >= FREQUENT and seconds < count * short and method not in self._muted
-            }
-            if costly := set(list(costly)[: wire.MAX_VALUES]):
-                self._muted |= costly
-                self._mute(costly)
-                self.session.define(self.table)
-                self.session.tell(wire.MUTED, values=[now, *costly])
+        if not self._credit and (costly := self._costly(now - self._tallied_since)):
+            self._muted |= costly
+            self._mute(costly)
+            self.session.define(self.table)
+            self.session.tell(wire.MUTED, values=[now, *costly])
         if now - self._tallied_since > TALLY_SECONDS:
             self._tally, self._tallied_since = {}, now
+
+    def _costly(self, elapsed: float) -> set[float]:
+        """The shortest come first, so a request's outer functions are the last to lose their exact times."""
+        frequent = sorted(
+            (seconds / count, count, method)
+            for method, (count, seconds) in self._tally.items()
+            if count >= FREQUENT and method not in self._muted
+        )
+        excess = sum(count for _, count, _ in frequent) - elapsed * FREE_CALLS_A_SECOND
+        costly = set()
+        for mean, count, method in frequent[: wire.MAX_VALUES]:
+            if mean >= self.session.threshold / 10 or (mean >= SHORT_SECONDS and excess <= 0):
+                break
+            costly.add(method)
+            excess -= count
+        return costly

@@ -27,7 +27,7 @@ def trace() -> None:
 )
 @click.option("--duration", "seconds", type=DURATION, required=True, help="Such as 30s or 5m.")
 @click.option("--name", default="", help="What to call it in --trace.  [default: trace-1, trace-2, ...]")
-@click.option("--rate", type=RATE, help="Ticks a second.  [default: 1000]")
+@click.option("--rate", type=RATE, help="Ticks a second.  [default: 1000; 200 with --calls]")
 @click.option("--exact", is_flag=True, help="Hold the running thread for each sample.")
 @click.option(
     "--calls",
