@@ -87,7 +87,7 @@ class Link:
     def pump(self) -> None:
         """Sends what the socket will take now."""
         if self._queue:
-            self._check()
+            self._check(bell=False)
         while self._queue:
             try:
                 self._socket.send(self._queue[0], _socket.MSG_NOSIGNAL)
@@ -139,6 +139,6 @@ class Link:
         for descriptor in (self._connection, *self._bell):
             descriptor.close()
 
-    def _check(self) -> None:
-        if not all(descriptor.is_ours() for descriptor in (self._connection, *self._bell)):
+    def _check(self, bell: bool = True) -> None:
+        if not all(descriptor.is_ours() for descriptor in (self._connection, *(self._bell if bell else ()))):
             raise ConnectionAbortedError("the program closed the agent's descriptors")
