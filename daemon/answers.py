@@ -49,7 +49,7 @@ class Status(TypedDict):
     settings_file: str | None
     settings_problem: str  # why the latest reload was refused
     push_problem: str
-    cores: float  # of the daemon and the sampler, lately
+    cores: float | None  # of the daemon and the sampler, lately; None just after its start
     cpu_budget: float
     memory: int  # bytes of PSS
     rate: float  # in the settings

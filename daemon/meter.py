@@ -44,9 +44,11 @@ class Meter:
             self._serving -= 1
             self._served = True
 
-    def own_cores(self) -> float:
-        elapsed = time.monotonic() - self._older.cpu_at
-        return max(0.0, self._own_cpu() - self._older.own_cpu) / elapsed
+    def own_cores(self) -> float | None:
+        """None until there has been a second without the cost of starting."""
+        if self._starting or (elapsed := time.monotonic() - self._older.cpu_at) < 1:
+            return None
+        return round(max(0.0, self._own_cpu() - self._older.own_cpu) / elapsed, 5)
 
     def rate_and_cores(self, watched: Watched) -> tuple[float | None, float | None]:
         """None until the process has been sampled."""

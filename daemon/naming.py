@@ -11,7 +11,9 @@ from stackreel.config.settings import Target
 from stackreel.daemon.procfs import Description, Stat
 
 _MAX_NAME = 80
-_INTERPRETER = re.compile(r"(platform-)?(python|pypy)[\d.]*[a-z]{0,2}(-dbg)?")
+_INTERPRETER = re.compile(
+    r"(platform-)?(python|pypy)[\d.]*[a-z]{0,2}(-(dbg|debug|nogil|pie|nopie|freethreading))?"
+)
 _CONTAINER = re.compile(r"(?:^|[/:-])([0-9a-f]{12})[0-9a-f]{52}(?:\.scope)?(?:/|$)")
 _SYSTEM_CONTAINER = re.compile(r"/(?:lxc\.payload\.|lxc/|machine-)([^/]+?)(?:\.scope)?(?:/|$)")
 # Units and Python programs whose children are unrelated to them and to each other.

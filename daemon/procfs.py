@@ -81,13 +81,15 @@ def describe(pid: int) -> Description:
 
 def cgroup_of(pid: int) -> str:
     try:
-        lines = read(f"/proc/{pid}/cgroup").decode(errors="replace").splitlines()
+        return cgroup_in(read(f"/proc/{pid}/cgroup").decode(errors="replace"))
     except FileNotFoundError:
         return "/"
-    paths = {
-        controllers: path
-        for controllers, _, path in (line.partition(":")[2].partition(":") for line in lines)
-    }
+
+
+def cgroup_in(listing: str) -> str:
+    """Where a host has both versions of cgroups, a container's systemd may use only the second."""
+    lines = (line.partition(":")[2].partition(":") for line in listing.splitlines())
+    paths = {controllers: path for controllers, _, path in lines if path != "/"}
     return paths.get("name=systemd") or paths.get("", "/")
 
 

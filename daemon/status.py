@@ -59,7 +59,7 @@ def status(daemon: "Daemon", caller: Caller) -> Status:
         settings_file=daemon.settings_file,
         settings_problem=daemon.settings_problem if caller.admin else "",
         push_problem=daemon.extras.push_problem if caller.admin else "",
-        cores=round(daemon.meter.own_cores(), 5),
+        cores=daemon.meter.own_cores(),
         cpu_budget=float(settings.sampling.cpu_budget),
         memory=1024 * sum(procfs.kilobytes(pid, "smaps_rollup", b"Pss") for pid in own),
         rate=settings.sampling.rate,

@@ -129,6 +129,7 @@ def test_no_argument_is_recorded_or_shown(daemon, shop):
 
 
 def test_status(daemon, shop):
+    wait_until(lambda: daemon.call("status")["cores"])
     status = daemon.json("status")
     assert (status["pid"], status["rate"], status["admin"]) == (daemon.process.pid, 50, True)
     assert status["cores"] > 0 and status["memory"] > 10**7 and status["store"]["size"] > 0

@@ -2,7 +2,7 @@ import pytest
 
 from stackreel.config.settings import Target
 from stackreel.daemon import naming
-from stackreel.daemon.procfs import Description, Stat
+from stackreel.daemon.procfs import Description, Stat, cgroup_in
 
 ID = "4f1c9a7be203" + "0" * 52
 
@@ -12,6 +12,7 @@ ID = "4f1c9a7be203" + "0" * 52
     [
         (["python3", "/srv/app/batch.py", "SECRET"], "batch.py"),
         (["/opt/my app/bin/python3.13t", "-u", "-X", "SECRET", "-WSECRET", "my job.py"], "my job.py"),
+        (["python3.15-pie", "job.py"], "job.py"),
         (["python", "-m", "uvicorn", "SECRET"], "uvicorn"),
         (["python", "-umshop.worker", "SECRET"], "shop.worker"),
         (["python", "-uc", "SECRET", "SECRET"], "python"),
@@ -52,6 +53,12 @@ def test_only_the_programs_name_is_taken(arguments, program):
 )
 def test_a_cgroup_names_a_service_only_if_it_says_what_runs_there(cgroup, service):
     assert naming.service_of_cgroup(cgroup) == service
+
+
+def test_the_hierarchy_that_is_in_use_gives_the_cgroup():
+    assert cgroup_in("1:name=systemd:/docker/a\n0::/system.slice/containerd.service\n") == "/docker/a"
+    assert cgroup_in("1:name=systemd:/\n0::/system.slice/shop.service\n") == "/system.slice/shop.service"
+    assert cgroup_in("1:cpu:/other\n0::/\n") == "/"
 
 
 @pytest.mark.parametrize(

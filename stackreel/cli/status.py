@@ -61,7 +61,8 @@ def _status_lines(status: Status) -> Iterator[str]:
     if lowest := status["lowest_waiting_rate"]:
         yield f"           waits in busy thread pools at {lowest:g} Hz; a larger cpu_budget raises that"
     budget = f"budget {Share(status['cpu_budget'])}" if status["cpu_budget"] else "no budget"
-    yield f"cost       {status['cores']:.2%} of a core ({budget}), {status['memory'] / 1e6:.0f} MB of memory"
+    cpu = "CPU not measured yet" if status["cores"] is None else f"{status['cores']:.2%} of a core"
+    yield f"cost       {cpu} ({budget}), {status['memory'] / 1e6:.0f} MB of memory"
     limits = f"{Size(store['max_size'])} and {Duration(store['max_age'])}"
     yield f"store      {store['size'] / 1e6:.1f} MB in {store['directory']}, up to {limits}"
     if store["problem"]:
