@@ -188,8 +188,10 @@ class Ticker:
             self._back_to_full(tick)
             return
         candidates, visitor.active, running = visitor.active, [], []
-        if (holder := roster.holder_now()) and holder not in candidates:
-            candidates.append(holder)
+        if holder := roster.holder_now():
+            roster.tick, candidates = tick, [thread for thread in candidates if thread is not holder]
+            self.rounds.leave(holder, tick)
+            (roster.fresh if visitor.catch(tick, holder) else candidates).append(holder)
         for thread in candidates:
             self.rounds.leave(thread, tick)
             roster.fresh.append(thread)

@@ -1,6 +1,7 @@
 """Sampling the threads that have changed: classify them, choose within the limits, and copy their stacks."""
 
 import time
+from mmap import mmap
 from operator import attrgetter
 
 from stackreel.sampler.cpython.copier import EPOCH, HOLDER, LOCKED, Copier, Copy
@@ -53,7 +54,10 @@ class Visitor:
         self.batch = min(_MAX_BATCH, _MAX_BATCH_TIME // interval - 1, interval // _DECODING_TIME + 4)
 
     def sample(self, tick: int, changed: list[Thread]) -> None:
-        """Adds those that have to be looked at again in the next tick to `active`."""
+        """Adds those that have to be looked at again in the next tick to `active`.
+
+        The GIL's holder may be sampled too, and then joins `changed`.
+        """
         regulars, others = [], []
         for thread in changed:
             if (haunts := thread.haunts) and haunts.in_step and haunts.vector and not thread.pending:
@@ -61,20 +65,46 @@ class Visitor:
             else:
                 others.append(thread)
         if regulars and self._roster.gated and not self._states.stopped:
-            for start in range(0, len(regulars), _MAX_REGULARS):
-                self._sample_regulars(tick, regulars[start : start + _MAX_REGULARS], others)
+            while len(regulars) > _MAX_REGULARS:
+                self._sample_regulars(tick, regulars[-_MAX_REGULARS:], others, catching=False)
+                del regulars[-_MAX_REGULARS:]
+            if caught := self._sample_regulars(tick, regulars, others, catching=True):
+                changed += [] if caught in changed else [caught]
+                others = [thread for thread in others if thread is not caught]
             changed = others
         if changed:
             self._sample_in_turn(tick, changed)
         if len(self._progress) > len(self.active):
             self._progress = {t: seen for t, seen in self._progress.items() if t.wait is None and t.schedstat}
 
+    def catch(self, tick: int, thread: Thread) -> bool:
+        """Copies the stack of a thread that had the GIL a moment ago. True if it was running then.
+
+        Classifying it first would take so long that bursts of work under 100 µs were seldom seen.
+        """
+        if self._exact or thread.hidden or not (copier := thread.copier):
+            return False
+        try:
+            copy = copier.take()
+        except Unreadable:
+            return False
+        if not (copy[2][LOCKED] and copy[2][HOLDER] == copier.state):
+            return False
+        if self._states.line(thread) != RUNNING and self._roster.holder_now() is thread:
+            return False  # it waits, and keeps the GIL
+        self._roster.read((thread,))
+        thread.wait, thread.syscall, thread.state_tick = None, RUNNING, tick
+        self.active.append(thread)
+        self._visit_running(tick, thread, copier, copy, PYTHON)
+        return True
+
     def _sample_regulars(
-        self, tick: int, regulars: list[tuple[Thread, Haunts]], others: list[Thread]
-    ) -> None:
+        self, tick: int, regulars: list[tuple[Thread, Haunts]], others: list[Thread], catching: bool
+    ) -> Thread | None:
         """Samples the threads that wait where they have waited before, and adds the rest to `others`.
 
-        That costs no more than classifying them would, so it uses up no limit.
+        That costs no more than classifying them would, so it uses up no limit. Returns the GIL's holder,
+        if that was caught running.
         """
         roster, states = self._roster, self._states
         interpreter = roster.interpreters[0]
@@ -89,13 +119,18 @@ class Visitor:
             for thread, haunts in regulars:
                 haunts.drop()
                 others.append(thread)
-            return
+            return None
         _, self.holder, locked, _, epoch = interpreter.shared_status.unpack_from(LANDING, end)
         holder = roster.by_state.get(self.holder) if locked else None
+        copied: bytes | mmap = LANDING
+        caught = None
+        if holder and catching and holder.state_tick != tick:
+            copied = LANDING[:end]
+            caught = holder if self.catch(tick, holder) else None
         epoch = epoch if roster.codes.counted else time.monotonic_ns()
         at, status_of, found = 0, interpreter.thread_status.unpack_from, []
         for thread, haunts in regulars:
-            data = LANDING[at : (at := at + haunts.size)]
+            data = copied[at : (at := at + haunts.size)]
             exc_info, context_version, chunk, top = status_of(data, haunts.status_at)
             for haunt in haunts.by_top.get(top, ()):
                 if (
@@ -129,6 +164,7 @@ class Visitor:
                 self._notice_futex(thread) if wait[1] else haunt.sleeps and wait[0][0] is Activity.SLEEP
             ):
                 haunt.usual_wait = wait
+        return caught
 
     def _notice_futex(self, thread: Thread) -> bool:
         """Has a wait for a lock followed. True if the thread is known to wait for a condition instead."""
