@@ -96,7 +96,7 @@ def test_a_reused_code_address_never_keeps_its_old_name(python, targets, tmp_pat
         for frame in frames:
             if frame.name.startswith("made_") and (number := int(frame.name[5:])) in spans:
                 start, end = spans[number]
-                assert frame.line == number
+                assert frame.first_line == number and frame.line in (number, 0)  # 0: it was returning
                 assert run.start / 1e6 < end + 0.011 and run.end / 1e6 > start - 0.011
                 seen.add(number)
     assert len(seen) >= 5

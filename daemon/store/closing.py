@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from stackreel.daemon.store.blocks import FRAME_SIZE, clock_of, split_blocks
 from stackreel.daemon.store.paths import PARTIAL, ChunkFile, list_chunks, list_names
 
-_LEVEL = 15  # 19 saves 1% more for nearly three times the CPU
+_LEVEL = 16  # 19 saves under 1% more, for up to three times the CPU
 
 
 def close_chunk(chunk: ChunkFile) -> ChunkFile | None:
