@@ -148,7 +148,7 @@ class Thread:
         elif (state[0] is _PYTHON or state[0] is _NATIVE) and walker.placed:
             site, _, at, stop, _, _, _ = walker.placed[-1]
             if site.callable_at and site.frame is leaf:
-                extra = interpreter.callees.at(site, copy[0], at, stop, mode != MOVING)
+                extra = interpreter.callees.at(site, copy[0], at, stop, mode != MOVING and not self.pending)
         if status[EXC_INFO] != copier.no_generator and self.label_task:
             if status[CONTEXT_VERSION] != self._task[0]:
                 newest = not self.pending or copy is self.pending[-1][2]

@@ -1,6 +1,7 @@
 """One tick of one process, by the cheapest way that still proves what each thread did."""
 
 import os
+from bisect import bisect_left
 from collections.abc import Callable
 from operator import attrgetter
 
@@ -37,6 +38,7 @@ class Ticker:
         self.tick: Callable[[int], None] = self._full_tick
         self.rests_until = 0  # before this tick, only an alarm can bring news
         self.unseen_ticks = 1  # since waiting threads were last looked at
+        self._ridden = self._phase = b""  # the copy with which the last ride began, and its lasting start
         self._refresh_cursor = Cursor[Thread](attrgetter("place"))
 
     def follow(self, plan: Plan, interval: int, round_length: float) -> None:
@@ -103,8 +105,13 @@ class Ticker:
         elif (
             visitor.steady and changed == visitor.active == changed[:1] and roster.gated and not roster.stale
         ):
-            until = tick + visitor.batch
-            self._ride(changed[0], visitor.steady, until if lone else min(until, self._next_refresh), lone)
+            if lone:
+                batch = (
+                    visitor.long_batch if self._stays_in_phase(changed[0], visitor.steady) else visitor.batch
+                )
+                self._ride(changed[0], visitor.steady, tick + batch, lone)
+            else:
+                self._ride(changed[0], visitor.steady, min(tick + visitor.batch, self._next_refresh), lone)
         elif lone and not visitor.active and not roster.stale:
             self._watch_lone(*roster.threads.values())
         elif self.rounds.length > 1 and len(changed) >= _POOL and roster.gated and not roster.stale:
@@ -155,11 +162,23 @@ class Ticker:
         if fd >= 0:
             self.tick = tick
 
+    def _stays_in_phase(self, thread: Thread, copy: Copy) -> bool:
+        """Whether the calls that stood through the ride before last still do. Sets `_phase` to their bytes.
+
+        Code that is new when its process ends cannot be named, so a new phase is decoded soon.
+        """
+        before, data, earlier = self._phase, copy[0], self._ridden
+        stops = [frame[3] for frame in thread.walker.placed] if thread.walker else []
+        shared = bisect_left(stops, True, key=lambda stop: not earlier.startswith(data[:stop]))
+        self._phase, self._ridden = data[: stops[shared - 1]] if shared else b"", data
+        return bool(before) and data.startswith(before)
+
     def _ride(self, thread: Thread, copy: Copy, until: int, lone: bool) -> None:
         """One thread keeps a CPU busy. While no other runs, a tick is a copy, and without the GIL a state."""
         roster = self._roster
         assert thread.copier
         take, append, switches = thread.copier.take, thread.pending.append, copy[2][SWITCHES]
+        phase = self._phase if lone else b""
         epoch = copy[2][EPOCH] if thread.copier.interpreter.counts_code else None
 
         def tick(number: int) -> None:
@@ -168,13 +187,23 @@ class Ticker:
                 if number < until and (lone or roster.runs_alone(thread)):
                     copy = take()
                     status = copy[2]
-                    if status[SWITCHES] == switches and epoch in (None, status[EPOCH]):
-                        if status[LOCKED]:
-                            append((number, PYTHON, copy, MOVING))
-                            return
-                        if thread.seldom_waits(number) and self.states.line(thread) == RUNNING:
-                            append((number, NATIVE, copy, WAITING))
-                            return
+                    if (
+                        status[SWITCHES] == switches
+                        and epoch in (None, status[EPOCH])
+                        and (
+                            status[LOCKED]
+                            or (thread.seldom_waits(number) and self.states.line(thread) == RUNNING)
+                        )
+                    ):
+                        append(
+                            (number, PYTHON, copy, MOVING)
+                            if status[LOCKED]
+                            else (number, NATIVE, copy, WAITING)
+                        )
+                        if not copy[0].startswith(phase):
+                            thread.settle()
+                            self.tick = self._full_tick
+                        return
             except Unreadable:  # the full tick can tell the end of a thread from that of the process
                 pass
             self._back_to_full(number)

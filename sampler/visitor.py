@@ -26,7 +26,7 @@ _RUNNABLE = State(Activity.RUNNABLE)
 _RUNNABLE_WITH_GIL = State(Activity.RUNNABLE, gil=True)
 
 # A running thread's copies are decoded in batches. With cold caches that costs a third as much.
-_MAX_BATCH, _MAX_BATCH_TIME = 48, 500_000_000
+_MAX_BATCH, _MAX_BATCH_TIME = 24, 200_000_000
 _DECODING_TIME = 120_000  # nanoseconds of a slot for each copy in a batch, so that the next tick is on time
 _STARVED_AFTER = 12_000_000  # nanoseconds; the scheduler counts a running thread's time more often
 _MAX_REGULARS = 256  # in one read
@@ -51,7 +51,9 @@ class Visitor:
 
     def follow(self, plan: Plan, interval: int) -> None:
         self._plan, self._interval, self._exact, self.problem = plan, interval, plan.exact, ""
-        self.batch = min(_MAX_BATCH, _MAX_BATCH_TIME // interval - 1, interval // _DECODING_TIME + 4)
+        on_time = interval // _DECODING_TIME + 4
+        self.batch = min(_MAX_BATCH, _MAX_BATCH_TIME // interval - 1, on_time)
+        self.long_batch = min(self.batch * 5 // 2, on_time)
 
     def sample(self, tick: int, changed: list[Thread]) -> None:
         """Adds those that have to be looked at again in the next tick to `active`.

@@ -31,6 +31,21 @@ def test_a_command_keeps_its_input_output_descriptors_and_status(tmp_path):
     assert os.listdir(tmp_path) == ["a.reel"]
 
 
+def test_a_brief_last_phase_is_named_although_the_process_ends_with_it(tmp_path):
+    code = """
+import os, time
+def work(until):
+    while time.process_time() < until: pass
+def finish():
+    until = time.process_time() + 0.3
+    while time.process_time() < until: pass
+work(2.5)
+finish()
+os._exit(0)
+"""
+    assert "finish (" in folded(record(tmp_path, command=[sys.executable, "-c", code]))
+
+
 def test_children_and_orphans_of_a_shell_are_followed(tmp_path):
     for name in ("child", "orphan"):
         (tmp_path / f"{name}.py").write_text(SPIN)

@@ -60,7 +60,10 @@ class Callees:
         self._fleeting: set[int] = set()  # where bound methods come and go
 
     def at(self, site: Site, data: bytes, start: int, stop: int, still: bool) -> Extra:
-        """The C function, or nothing, for the frame whose bytes are `data[start:stop]`."""
+        """The C function, or nothing, for the frame whose bytes are `data[start:stop]`.
+
+        `still` says that the call is under way even now, so that a bound method has not been freed.
+        """
         if site.callable_at < 0:
             site.callable_at = self._locate(site.code, site.unit)
         at = start + site.callable_at
