@@ -179,6 +179,13 @@ class Walker:
                 if site is None or site.code_word != code_word or site.code.good_through < epoch:
                     if code_word <= 1 or (code_word & 6 and not still):
                         break
+                    linked = (
+                        previous == caller_address
+                        or previous in aim.generators
+                        or self._may_enter(entry, previous)
+                    )
+                    if base + at >= stack_top and not linked:  # remains, which are not worth a read
+                        break
                     site = codes.site(code_word, pointer, epoch, interpreter.tlbc_index(data, at))
                     if site is None:
                         cut = still or base + at + (0 if codes.orphaned else _MAX_DRIFT) < stack_top
@@ -305,8 +312,12 @@ class Walker:
         return address == self._last_address() or self._is_entry(address)
 
     def _is_entry(self, address: int) -> bool:
+        return self._may_enter(self._entry, address)
+
+    def _may_enter(self, outer: int, address: int) -> bool:
+        """Whether an entry frame can lie at `address`, given the nearest one below it."""
         return self._interpreter.layout.frame_is_entry < 0 and (
-            not self._entry or 0 < self._entry - address < _MAX_C_STEP
+            not outer or 0 < outer - address < _MAX_C_STEP
         )
 
     def _last_address(self) -> int:
