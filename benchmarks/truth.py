@@ -58,8 +58,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--versions", nargs="+", default=["3.11", "3.12", "3.13", "3.14", "3.15"])
     parser.add_argument("--shapes", nargs="+", default=["f", "g", "busy"])
-    parser.add_argument("--rounds", type=int, default=2, help="paused and not, in turn")
-    parser.add_argument("--seconds", type=int, default=4, help="of each recording")
+    parser.add_argument("--rounds", type=int, default=8, help="paused and not, in turn, as true shares drift")
+    parser.add_argument("--seconds", type=int, default=1, help="of each recording")
     options = parser.parse_args()
 
     print_row(
