@@ -184,7 +184,9 @@ class Walker:
                         or previous in aim.generators
                         or self._may_enter(entry, previous)
                     )
-                    if base + at >= stack_top and not linked:  # remains, which are not worth a read
+                    if base + at >= stack_top and not (
+                        still or linked
+                    ):  # remains, which are not worth a read
                         break
                     site = codes.site(code_word, pointer, epoch, interpreter.tlbc_index(data, at))
                     if site is None:
