@@ -7,7 +7,7 @@ import signal
 import pytest
 from daemons import record, running_daemon, stackreel
 from sampling import is_impossible, python_stacks, runs_of
-from support import CURRENT, OLD, VERSIONS, WORKLOADS, on_versions, wait_until
+from support import CURRENT, OLD, VERSIONS, WORKLOADS, find_python, on_versions, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -112,7 +112,8 @@ def test_stacks_that_change_while_they_are_read_stay_possible(python, tree, targ
     cut = sum(count for names, count in stacks.items() if "[cut]" in names)
     # The goals are in benchmarks/truth.py. Walking from `current_frame` gives over 2%.
     assert impossible <= 3 + 0.005 * stacks.total()
-    assert cut <= 5 + 0.1 * stacks.total()
+    # Up to 3.10 a generator forgets its caller when it yields, which cuts about a tenth of `g`.
+    assert cut <= 5 + (0.25 if python == find_python(OLD[-1]) else 0.1) * stacks.total()
     assert any(len(names) >= 4 for names in stacks)
 
 
