@@ -184,10 +184,8 @@ class Walker:
                         or previous in aim.generators
                         or self._may_enter(entry, previous)
                     )
-                    if base + at >= stack_top and not (
-                        still or linked
-                    ):  # remains, which are not worth a read
-                        break
+                    if base + at >= stack_top and not (still or linked):
+                        break  # remains, which are not worth a read
                     site = codes.site(code_word, pointer, epoch, interpreter.tlbc_index(data, at))
                     if site is None:
                         cut = still or base + at + (0 if codes.orphaned else _MAX_DRIFT) < stack_top
