@@ -9,6 +9,7 @@ from stackreel.daemon.store.blocks import FRAME_SIZE, clock_of, split_blocks
 from stackreel.daemon.store.paths import PARTIAL, ChunkFile, list_chunks, list_names
 
 _LEVEL = 16  # 19 saves under 1% more, for up to three times the CPU
+_HOPELESS = 0.9  # of its size after a quick try, as for an exact trace's batches, which come compressed
 
 
 def close_chunk(chunk: ChunkFile) -> ChunkFile | None:
@@ -28,8 +29,13 @@ def close_chunk(chunk: ChunkFile) -> ChunkFile | None:
             cuts.append(span.end)
     closed = chunk._replace(end=clock_of(last).wall) if last else None
     if closed:
-        compressor = zstandard.ZstdCompressor(_LEVEL, write_checksum=True)
-        write_whole(closed.path, (compressor.compress(data[a:b]) for a, b in itertools.pairwise(cuts)))
+        quick, thorough = (zstandard.ZstdCompressor(level, write_checksum=True) for level in (1, _LEVEL))
+
+        def compress(frame: bytes) -> bytes:
+            packed = quick.compress(frame)
+            return packed if len(packed) > _HOPELESS * len(frame) else thorough.compress(frame)
+
+        write_whole(closed.path, (compress(data[a:b]) for a, b in itertools.pairwise(cuts)))
     os.unlink(chunk.path)
     return closed
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import sys
 from _weakref import ref
-from functools import partial
 
 from . import wire
 from .unpatched import get_ident, local, thread_module
@@ -53,6 +52,7 @@ class Buffers:
         self.local = local()
         self.all: dict[Buffer, None] = {}
         self.link: Link | None = None
+        self.on_thread_end: Callable[[Any], object] | None = None
         self._keep = keep
         self._lose = lose
 
@@ -66,9 +66,7 @@ class Buffers:
         buffer.hidden = root.f_code.co_name == AGENT_ROOT
         buffer.token.acquire()
         self.local.life = life = _Life()
-        # A new thread may get this one's ident. The dead reference then takes the place of `mine`, and
-        # returns None. That takes no Python code, which would be an event in a thread half torn down.
-        buffer.alive = ref(life, partial(setattr, buffer, "mine"))
+        buffer.alive = ref(life, self.on_thread_end)
         self.all[buffer] = None
         self.local.buffer = buffer
         return buffer
@@ -113,7 +111,7 @@ class Buffers:
         return ended
 
     def close(self) -> None:
-        self.link = None
+        self.link = self.on_thread_end = None
         for buffer in self.all.copy():
             buffer.alive = buffer.mine = bool
         self.all.clear()

@@ -8,10 +8,10 @@ closure's variables. The names that are only declared here are given to `copy_fu
 
 from __future__ import annotations
 
-from time import monotonic
+from time import CLOCK_MONOTONIC, clock_gettime  # from 3.13, a cheaper call than `monotonic`
 from types import FunctionType
 
-from .buffers import CAPACITY
+from .buffers import CAPACITY, Buffer
 from .tool import DISABLE
 
 TYPE_CHECKING = False
@@ -19,8 +19,6 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from types import CodeType
     from typing import Any
-
-    from .buffers import Buffer
 
 # A method's mark, less the time, is its entry event. (mark - origin) * scale is its name.
 origin: float
@@ -32,19 +30,32 @@ find: Callable[[CodeType], float]
 marks: dict[int, float]  # what `find` has learnt, by the id of the code
 silent: set[float]  # the marks of muted methods, and 0
 own_buffer: Callable[[bool], Buffer]
-overflow: Callable[[Buffer], None]
-# The buffer of the thread that had the last event. Asking whether it is ours takes a third of the time of
-# a thread-local. Without a GIL, threads would only fight over it.
-hot: Buffer
+relieve: Callable[[], None]  # empties the calling thread's buffer
+# The events and the `mine` of the buffer that had the last event. No other thread can run between the
+# reading of one and the other. Asking `mine` takes a third of the time of a thread-local. Without a GIL,
+# threads would only fight over these.
+hot: list[float]
+mine: Callable[[], object]
 has_gil: bool
+due: float  # when to ask next whether a buffer is full; its length would be an int to allocate
+
+_LOOK_EVERY = 0.0004  # seconds, in which no buffer outgrows a message
 
 
-def claim(entering: bool) -> Buffer:
-    global hot
+def claim(entering: bool) -> list[float]:
+    global hot, mine, due
     buffer = own_buffer(entering)
     if has_gil:
-        hot = buffer
-    return buffer
+        hot, mine, due = buffer.events, buffer.mine, 0.0
+    return buffer.events
+
+
+def look(events: list[float], now: float) -> None:
+    global due
+    if has_gil:
+        due = now + _LOOK_EVERY
+    if len(events) > CAPACITY:
+        relieve()
 
 
 def enter(code: CodeType, offset: int) -> object:
@@ -54,21 +65,20 @@ def enter(code: CodeType, offset: int) -> object:
         known = None
     if known is not code and not (mark := find(code)):
         return DISABLE
-    buffer = hot
-    if not buffer.mine():
-        buffer = claim(True)
-    buffer.events.append(mark - monotonic())
+    events = hot
+    if not mine():
+        events = claim(True)
+    events.append(mark - clock_gettime(CLOCK_MONOTONIC))
     return None
 
 
 def leave(code: CodeType, offset: int, value: object) -> None:
-    buffer = hot
-    if not buffer.mine():
-        buffer = claim(False)
-    events = buffer.events
-    events.append(monotonic())
-    if len(events) > CAPACITY:
-        overflow(buffer)
+    events = hot
+    if not mine():
+        events = claim(False)
+    events.append(now := clock_gettime(CLOCK_MONOTONIC))
+    if now > due:
+        look(events, now)
 
 
 def leave_by_name(code: CodeType, offset: int, value: object) -> object:
@@ -79,33 +89,48 @@ def leave_by_name(code: CodeType, offset: int, value: object) -> object:
         known = None
     if known is not code and not (mark := find(code)):
         return DISABLE
-    buffer = hot
-    if not buffer.mine():
-        buffer = claim(False)
-    buffer.events += (mark - origin) * scale, monotonic()
-    if len(buffer.events) > CAPACITY:
-        overflow(buffer)
+    events = hot
+    if not mine():
+        events = claim(False)
+    events += (mark - origin) * scale, (now := clock_gettime(CLOCK_MONOTONIC))
+    if now > due:
+        look(events, now)
     return None
 
 
 # The next two cannot be disabled.
 def throw(code: CodeType, offset: int, error: object) -> None:
     if marks.get(id(code)) not in silent and (mark := find(code)):
-        claim(True).events.append(mark - monotonic())
+        claim(True).append(mark - clock_gettime(CLOCK_MONOTONIC))
 
 
 def unwind(code: CodeType, offset: int, error: object) -> None:
     """Names its method, since a signal handler may have raised in a callback before or after its event."""
     if marks.get(id(code)) not in silent and (mark := find(code)):
-        buffer = claim(False)
-        buffer.events += (mark - origin) * scale, monotonic()
-        if len(buffer.events) > CAPACITY:
-            overflow(buffer)
+        events = claim(False)
+        events += (mark - origin) * scale, (now := clock_gettime(CLOCK_MONOTONIC))
+        look(events, now)
+
+
+_INERT = {
+    "find": lambda code: -1.0,
+    "claim": lambda entering: [],
+    "look": lambda events, now: None,
+    "own_buffer": lambda entering: Buffer(0, ""),
+    "relieve": bool,
+    "mine": bool,
+}
 
 
 def copy_functions(**names: object) -> dict[str, Any]:
     """Returns the new globals. Code is specialized to the globals that it meets, so it is copied too."""
-    namespace = globals() | names
-    for function in (claim, enter, leave, leave_by_name, throw, unwind):
+    namespace = globals() | {"hot": [], "mine": bool, "due": 0.0} | names
+    for function in (claim, look, enter, leave, leave_by_name, throw, unwind):
         namespace[function.__name__] = FunctionType(function.__code__.replace(), namespace)
     return namespace
+
+
+def retire_functions(namespace: dict[str, Any]) -> None:
+    """Ends the cycles through the copies, and lets a callback that is under way finish."""
+    namespace.update(dict.fromkeys(("enter", "leave", "leave_by_name", "throw", "unwind")))
+    namespace.update(_INERT, hot=[])

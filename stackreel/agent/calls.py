@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import sys
+from functools import partial
 from time import monotonic
 
 from . import wire
 from .buffers import CAPACITY, Buffer, Buffers, kernel_ids, thread_name
-from .callbacks import copy_functions
+from .callbacks import copy_functions, retire_functions
 from .filters import Filter
 from .keepers import AllCalls, LongCalls, RingCalls
 from .replay import CHECKPOINT, NAME_UNIT, count_entries
@@ -37,14 +38,6 @@ PARKED = _opcode_of_a_parked_frame()
 _EXITS = Event.PY_RETURN | Event.PY_YIELD
 
 
-def _any_method(code: CodeType) -> float:
-    return -1.0
-
-
-def _no_buffer(entering: bool) -> Buffer:
-    return Buffer(0, "")
-
-
 class CallTracer:
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -69,10 +62,12 @@ class CallTracer:
             find=self._find,
             silent=self._muted,
             own_buffer=self._own_buffer,
-            overflow=self._buffers.overflow,
-            hot=Buffer(0, ""),
+            relieve=self._relieve,
             has_gil=self._has_gil,
         )
+        # A new thread may get the ident of one that ended. The dead reference then takes the place of
+        # `mine`, and returns None. Python code would be an event in a thread half torn down.
+        self._buffers.on_thread_end = partial(hot_code.__setitem__, "mine")
         leave = hot_code["leave_by_name" if session.mode == wire.LONG else "leave"]
         self._tool = Tool(
             dict.fromkeys((Event.PY_START, Event.PY_RESUME), hot_code["enter"])
@@ -90,7 +85,7 @@ class CallTracer:
     def flush(self, session: Session, now: float, urgent: bool, dump: bool) -> bool:
         idle, self._idle_stacks = self._idle_stacks, {}
         for tid in idle and idle.keys() - {buffer.tid for buffer in self._buffers.all.copy()}:
-            self._keeper.keep(idle[tid], [self._session.origin, self._session.span, *idle[tid].events])
+            self._keeper.keep(idle[tid], idle[tid].events)
         for buffer in self._buffers.sweep():
             self._keeper.retire(buffer)
         return self._keeper.report(now, urgent, dump)
@@ -104,9 +99,7 @@ class CallTracer:
         self._buffers.close()
         self._by_name.clear()
         del self._keeper
-        # Ends the cycles through the copied functions, and lets a callback that is under way finish.
-        self._hot_code.update(dict.fromkeys(("enter", "leave", "leave_by_name", "throw", "unwind")))
-        self._hot_code.update(find=_any_method, claim=_no_buffer, own_buffer=_no_buffer, hot=Buffer(0, ""))
+        retire_functions(self._hot_code)
 
     def _find(self, code: CodeType, frame: FrameType | None = None) -> float:
         """The mark of the code that a callback was called for, or 0 if it is not traced."""
@@ -157,6 +150,10 @@ class CallTracer:
         buffer.events.extend(events)
         return buffer
 
+    def _relieve(self) -> None:
+        if buffer := getattr(self._buffers.local, "buffer", None):  # else the thread is being torn down
+            self._buffers.overflow(buffer)
+
     def _checkpoint(self, top: FrameType, entering: bool, time: float) -> list[float]:
         marks: list[float] = []
         frame = top.f_back if entering else top
@@ -181,16 +178,16 @@ class CallTracer:
 
     def _keep(self, buffer: Buffer) -> None:
         events = buffer.events
-        while count := min(len(events), wire.MAX_VALUES - 2):
-            while count and -1 < events[count - 1] <= 0:  # the middle of an event
+        while taken := tuple(events):
+            count = min(len(taken), wire.MAX_VALUES - 2)
+            while count and -1 < taken[count - 1] <= 0:  # the middle of an event
                 count -= 1
             if not count:
                 break
             buffer.sequence += 1
-            taken = events[:count]
-            taken[:0] = self._session.origin, self._session.span
+            taken = taken[:count]
             del events[:count]
-            buffer.mine = bool
+            buffer.mine = self._hot_code["mine"] = bool
             try:
                 self._keeper.keep(buffer, taken)
             except BaseException:  # from a signal handler, most likely
@@ -203,5 +200,5 @@ class CallTracer:
         lost = buffer.events[:]
         buffer.events.clear()
         buffer.sequence += 1
-        buffer.mine = bool
+        buffer.mine = self._hot_code["mine"] = bool
         self._session.dropped += count_entries(wire.pack_values(lost))

@@ -6,6 +6,7 @@ All methods run with the link's lock held, in the agent's thread or in one whose
 from __future__ import annotations
 
 from collections import deque
+from itertools import chain
 from time import monotonic
 
 from . import wire
@@ -13,7 +14,7 @@ from .replay import Replay, count_entries
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Sequence
 
     from .buffers import Buffer
     from .session import MethodTable, Session
@@ -36,9 +37,10 @@ class AllCalls:
     def __init__(self, session: Session, table: MethodTable) -> None:
         self.session = session
         self.table = table
+        self._head = session.origin, session.span
 
-    def keep(self, buffer: Buffer, events: list[float]) -> None:
-        data = wire.pack_values(events)
+    def keep(self, buffer: Buffer, events: Sequence[float]) -> None:
+        data = self._pack(events)
         if self.session.link.has_room():
             self.session.define(self.table)
             self.session.link.post(self.session.batch(wire.EVENTS, buffer, data))
@@ -52,6 +54,9 @@ class AllCalls:
         """Sends what else is due. True if all that is to be sent from before `now` has been."""
         return True
 
+    def _pack(self, events: Sequence[float]) -> bytes:
+        return wire.pack_values(self._head) + wire.pack_values(events)
+
 
 class RingCalls(AllCalls):
     """Keeps each thread's last batches, each of which begins with a checkpoint."""
@@ -63,8 +68,8 @@ class RingCalls(AllCalls):
         self._ended: deque[Buffer] = deque()
         self._total = 0
 
-    def keep(self, buffer: Buffer, events: list[float]) -> None:
-        batch = self.session.batch(wire.EVENTS, buffer, wire.pack_values(events))
+    def keep(self, buffer: Buffer, events: Sequence[float]) -> None:
+        batch = self.session.batch(wire.EVENTS, buffer, self._pack(events))
         ring = self._rings.setdefault(buffer, deque())
         ring.append(batch)
         self._resize(buffer, len(batch))
@@ -111,12 +116,12 @@ class LongCalls(AllCalls):
         self._tallied_since = self._credited_at = session.started
         self._credit = float(FREE_BURST)
 
-    def keep(self, buffer: Buffer, events: list[float]) -> None:
+    def keep(self, buffer: Buffer, events: Sequence[float]) -> None:
         replay, expected = self._replays.pop(buffer, (None, 0))
         if replay is None or expected != buffer.sequence:
             replay = Replay(self._muted)
         try:
-            calls = replay.feed(events, monotonic() + 1)
+            calls = replay.feed(chain(self._head, events), monotonic() + 1)
         except ValueError:  # the process was stopped for so long that its entries' times overflowed
             self.session.dropped += count_entries(wire.pack_values(events))
             return
