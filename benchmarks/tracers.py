@@ -7,7 +7,9 @@ process just before and after it, and the figure is the median over the rounds.
 
 import argparse
 import json
+import math
 import os
+import random
 import shutil
 import signal
 import statistics
@@ -118,20 +120,40 @@ def compare(daemon, ours, plain, program, times, rounds):
     print_row(program, "locks", f"{added['locks']:+.0%}", "", "", "", "")
 
 
-def compare_idle(workers, program, times, rounds):
-    """Short runs take turns, and each process is judged by its fastest tenth."""
-    dormant = workers["dormant"]
-    before, start = dormant.agent_seconds(), time.monotonic()
-    seconds = defaultdict(list)
+def paired(workers, times, rounds):
+    """Each worker's run time over the plain one's, with the half-width of its 95% interval.
+
+    Short runs take turns on one core, in random order, so that both of a pair meet the same noise.
+    """
+    cores, seconds = os.sched_getaffinity(0), defaultdict(list)
+    for worker in workers.values():
+        os.sched_setaffinity(worker.process.pid, {max(cores)})
     for _ in range(rounds):
-        for name, worker in workers.items():
-            seconds[name].append(worker.run(times)[0])
-    share = (dormant.agent_seconds() - before) / (time.monotonic() - start)
-    fastest = {name: statistics.quantiles(values, n=10)[0] for name, values in seconds.items()}
-    added = {name: f"{value / fastest['plain'] - 1:+.1%}" for name, value in fastest.items()}
-    noise = "a second plain process", added["twin"], "", "under 1%"
-    print_row(program, f"dormant (its thread: {share:.4%} of a core)", added["dormant"], *noise)
-    print_row(program, "after a stop", added["stopped"], *noise)
+        for name in random.sample(list(workers), len(workers)):
+            seconds[name].append(workers[name].run(times)[0])
+    for worker in workers.values():
+        os.sched_setaffinity(worker.process.pid, cores)
+    found, reach = {}, round(math.sqrt(rounds))  # ranks from the median to the ends of its interval
+    for name, values in seconds.items():
+        ratios = sorted(value / plain for value, plain in zip(values, seconds["plain"], strict=True))
+        middle = rounds // 2
+        found[name] = ratios[middle], (ratios[middle + reach] - ratios[middle - reach]) / 2
+    return found
+
+
+def compare_idle(program, before, after, agent_share):
+    """Equal processes differ for as long as they live, so one that was traced is judged against itself."""
+
+    def change(name):
+        added = after[name][0] / before[name][0] - 1
+        return f"{added:+.1%} ± {math.hypot(before[name][1], after[name][1]):.1%}"
+
+    dormant, twin = (f"{before[name][0] - 1:+.1%} ± {before[name][1]:.1%}" for name in ("traced", "twin"))
+    label = f"dormant (its thread: {agent_share:.4%} of a core)"
+    print_row(program, label, dormant, "a second plain process", twin, "", "under 1%")
+    print_row(
+        program, "after a stop", change("traced"), "that process, meanwhile", change("twin"), "", "under 1%"
+    )
 
 
 def main():
@@ -142,6 +164,7 @@ def main():
     parser.add_argument("--peers", type=Path, default=PEERS, help="as benchmarks/install-peers.sh fills it")
     parser.add_argument("--seconds", type=float, default=1, help="of untraced work in each run")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--pairs", type=int, default=300, help="of short runs, for an agent that is idle")
     parser.add_argument("--cpu", action="store_true", help="count the program's CPU time, as on a busy host")
     arguments = parser.parse_args()
     os.environ["CLOCK"] = "process_time" if arguments.cpu else "perf_counter"
@@ -160,13 +183,17 @@ def main():
             Targets() as targets,
         ):
             with_agent = [STACKREEL, "run", "--socket", daemon.socket, "--"]
-            prefixes = {"plain": [], "twin": [], "dormant": with_agent, "stopped": with_agent, "peers": []}
+            prefixes = {"plain": [], "twin": [], "traced": with_agent, "peers": []}
             workers = {name: Worker(targets, peers, program, prefix) for name, prefix in prefixes.items()}
-            daemon.wait_for(workers["stopped"].process.pid)
-            each = workers["plain"].run(10)[0] / 10
-            times = max(1, round(arguments.seconds / each))
-            compare(daemon, workers["stopped"], workers.pop("peers"), program, times, arguments.rounds)
-            compare_idle(workers, program, max(1, times // 40), 20 * arguments.rounds)
+            ours, theirs = workers["traced"], workers.pop("peers")
+            daemon.wait_for(theirs.process.pid)
+            each = min(worker.run(10)[0] for worker in workers.values()) / 10
+            times, brief = (max(1, round(seconds / each)) for seconds in (arguments.seconds, 0.01))
+            used, start = ours.agent_seconds(), time.monotonic()
+            before = paired(workers, brief, arguments.pairs)
+            agent_share = (ours.agent_seconds() - used) / (time.monotonic() - start)
+            compare(daemon, ours, theirs, program, times, arguments.rounds)
+            compare_idle(program, before, paired(workers, brief, arguments.pairs), agent_share)
 
 
 if __name__ == "__main__":

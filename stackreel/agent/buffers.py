@@ -82,7 +82,7 @@ class Buffers:
                 self._lose(buffer)
             elif self.link:
                 self._keep(buffer)
-                link.pump()
+                link.pump_if_much()
         except RecursionError:
             pass  # the next event on a shallower stack tries again
         except OSError as error:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .locks import LockWatcher
 
 TICK_SECONDS = 0.25  # between flushes while a trace runs
+FIRST_TICK = 0.004  # they double from this, so that `long` soon learns what to mute
 EXIT_PATIENCE = 0.5  # seconds without the daemon reading, after which an exiting program goes on
 
 
@@ -29,7 +30,7 @@ class Control:
         self._socket = socket
         self._sessions: dict[int, tuple[Session, CallTracer | LockWatcher]] = {}
         self._watcher: LockWatcher | None = None
-        self._next_tick = 0.0
+        self._next_tick, self._tick = 0.0, TICK_SECONDS
         if watch_locks:
             try:
                 self._lock_watcher().permanent = True
@@ -92,7 +93,7 @@ class Control:
                 elif now >= self._next_tick:
                     self._flush(session)
             if now >= self._next_tick:
-                self._next_tick = now + TICK_SECONDS
+                self._next_tick, self._tick = now + self._tick, min(2 * self._tick, TICK_SECONDS)
             self.link.pump()
 
     def _obey(self, link: Link, message: wire.Message) -> None:
@@ -120,6 +121,8 @@ class Control:
             session.tell(wire.ENDED, text=str(error), values=[monotonic()])
             return
         self._sessions[session.id] = session, tracer
+        if session.mode == wire.LONG:
+            self._next_tick, self._tick = 0.0, FIRST_TICK
         session.tell(wire.STARTED, values=[session.started])
 
     def _lock_watcher(self) -> LockWatcher:

@@ -12,6 +12,8 @@ from . import wire
 from .unpatched import close, poll, thread_module
 
 MAX_QUEUED = 16 << 20  # bytes; past this, batches are dropped and counted
+# Each send lets go of the GIL, and passing that around costs a threaded program more than the sending.
+WORTH_SENDING = 3 << 20
 HIGH_DESCRIPTOR = 700  # out of the way of a program that counts on getting the lowest numbers
 SYSTEM_SOCKET = "/run/stackreel/stackreel.sock"
 
@@ -83,6 +85,11 @@ class Link:
     def post(self, message: bytes) -> None:
         self._queued += len(message)
         self._queue.append(message)
+
+    def pump_if_much(self) -> None:
+        """For the program's threads. Less can wait for the agent's."""
+        if self._queued >= WORTH_SENDING:
+            self.pump()
 
     def pump(self) -> None:
         """Sends what the socket will take now."""
