@@ -31,7 +31,7 @@ PROVED = {
     "import": ("import", "import slow_import"),
     "bare_rlock": ("RLock", "BARE_REENTRANT"),
 }
-UNPROVED = ["bare", "let_go", "unlocked", "helper", "argument", "method"]
+UNPROVED = ["bare", "let_go", "unlocked", "helper", "argument", "method", "step"]
 CONDITIONS = {
     "Event": ("Event", "READY"),
     "Semaphore": ("Semaphore", "SLOTS"),

@@ -78,7 +78,8 @@ class LiveFrames:
         self._epoch = 0
         self._trusted_until = 0.0
         self._functions: dict[int, str] = {}
-        self.harmless: set[Site] = set()  # where no helper that the function could call releases anything
+        # Sites, with the kinds of their variables, where no helper that could be called releases anything.
+        self.harmless: set[tuple[object, ...]] = set()
         self._blocks: dict[Site, list[WithBlock]] = {}
         self._receivers: dict[tuple[Code, str], set[str]] = {}
         self._names: dict[tuple[Code, int], list[str]] = {}

@@ -34,19 +34,31 @@ class _Reached(NamedTuple):
 def released_in(live: LiveFrames, frame: LiveFrame, by_helpers: bool) -> set[int]:
     code = frame.site.code
     names = live.receivers(code, "release")
-    by_helpers = by_helpers and frame.site not in live.harmless and not code.file.endswith(WRAPPER_FILES)
+    by_helpers = by_helpers and not code.file.endswith(WRAPPER_FILES)
     if not (names or by_helpers):
         return set()
     variables = zip(live.local_names(code), frame.locals, strict=False)
     known = [_Reached(name, unwrap_cell(live.objects, value)) for name, value in variables if value]
+    case = (frame.site, *_kinds(live.objects, known))
+    by_helpers = by_helpers and case not in live.harmless
+    if not (names or by_helpers):
+        return set()
     reached = _reach(live, code, frame.globals, known)
     released = {ANYTHING} if "" in names else {each.value for each in reached if each.name in names}
     if by_helpers:
         indirect = {*_released_by_helpers(live, code, reached)}
         if not indirect:
-            live.harmless.add(frame.site)
+            live.harmless.add(case)
         released |= indirect
     return released
+
+
+def _kinds(objects: Objects, variables: list[_Reached]) -> list[bytes | None]:
+    """What decides which helpers the variables lead to: their types, and the code of any function."""
+    layout = objects.layout
+    types = [(each.value + layout.object_type, 8) for each in variables if each.value]
+    codes = [(each.value + layout.function_code, 8) for each in _functions(objects, variables)]
+    return objects.memory.gather(types + codes)
 
 
 def _released_by_helpers(live: LiveFrames, caller: Code, reached: list[_Reached]) -> Iterator[int]:

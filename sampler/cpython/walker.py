@@ -260,7 +260,7 @@ class Walker:
             if not self._place_if_linked(generator, 0):
                 self._mark_cut()
                 self._place(generator, generator.site.frame)
-        elif link not in aim.generators and self._is_entry(link):
+        elif link not in aim.generators and self._may_enter(self._entry, link):
             if generators and not (self._lasting or self._last_holds(generators[-1], data)):
                 generators.clear()
             while generators and self._place_if_linked(generators[-1], link):
@@ -297,7 +297,7 @@ class Walker:
 
     def _place_if_linked(self, generator: Generator, lowest_entry: int) -> bool:
         if generator.previous != self._last_address():
-            if generator.previous <= lowest_entry or not self._is_entry(generator.previous):
+            if generator.previous <= lowest_entry or not self._may_enter(self._entry, generator.previous):
                 return False
             self._entry = generator.previous
         self._place(generator, generator.site.frame)
@@ -309,10 +309,7 @@ class Walker:
         self.placed.append((site, address, at, stop, len(self.frames), self._entry, top))
 
     def _may_link(self, address: int) -> bool:
-        return address == self._last_address() or self._is_entry(address)
-
-    def _is_entry(self, address: int) -> bool:
-        return self._may_enter(self._entry, address)
+        return address == self._last_address() or self._may_enter(self._entry, address)
 
     def _may_enter(self, outer: int, address: int) -> bool:
         """Whether an entry frame can lie at `address`, given the nearest one below it."""

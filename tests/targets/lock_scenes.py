@@ -165,6 +165,9 @@ def let_go_by_manager():
         stay()
 
 
+STEPPED = threading.Lock()
+
+
 def release_helped():
     HELPED.release()
 
@@ -187,6 +190,17 @@ def let_go_by_argument():
     with PASSED:
         release_given(PASSED)
         stay()
+
+
+def run_under(lock, step):
+    with lock:
+        step()
+        inside.release()  # not through `stay`, which would be a helper that releases something
+        os.read(reader, 1)
+
+
+def release_stepped():
+    STEPPED.release()
 
 
 def hold_beside():
@@ -299,7 +313,9 @@ def main():
     start("let_go-former", let_go)
     start("unlocked-former", let_go_by_manager)
     start("beside-holder", hold_beside)
+    start("harmless-step", run_under, threading.Lock(), time.monotonic)
     for scene, former, lock in [
+        ("step", lambda: run_under(STEPPED, release_stepped), STEPPED),
         ("helper", let_go_by_helper, HELPED),
         ("argument", let_go_by_argument, PASSED),
         ("method", cache.refill, cache.lock),
