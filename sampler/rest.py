@@ -15,6 +15,11 @@ class Bell:
     def __init__(self) -> None:
         self.poller = select.epoll()
         self.alarms = 0
+        self.news = 0  # counts whatever may have begun or ended a rest
+
+    def listen(self, seconds: float) -> None:
+        if self.poller.poll(seconds, 8):
+            self.news += 1
 
 
 class Rest:
@@ -41,6 +46,7 @@ class Rest:
             self.close()
             return
         self.set_alarms = list(self._alarms.values())
+        self._bell.news += 1
         for alarm in self.set_alarms:
             alarm.set()
             self._bell.poller.register(alarm.fd, select.EPOLLIN)
@@ -52,6 +58,7 @@ class Rest:
         for alarm in self.set_alarms:
             self._bell.poller.unregister(alarm.fd)
             alarm.clear()
+            self._bell.news += 1
         self.set_alarms = []
 
     def close(self) -> None:

@@ -5,27 +5,37 @@ import traceback
 
 from stackreel.sampler.budget import Pace
 from stackreel.sampler.cadence import Cadence
+from stackreel.sampler.rest import Bell
 from stackreel.sampler.target import GONE, Target
 
 _TIMED_EVERY = 13  # ticks
+_MANY_RESTING = 4  # targets, from which on asking the bell is cheaper than asking each
+_NEVER = 1 << 62
 
 
 class Group(Cadence):
     """The targets of one rate share one wake-up for each tick."""
 
-    def __init__(self, interval: int, start: int, progress: memoryview) -> None:
+    def __init__(self, interval: int, start: int, progress: memoryview, bell: Bell) -> None:
         super().__init__(interval, start)
         self.targets: list[Target] = []
         self.joining: list[Target] = []
-        self._progress = progress
-        self._restless: Target | None = None  # found not to rest, which spares asking the others
+        self._progress, self._bell = progress, bell
+        # These three stand for as long as the bell has no news.
+        self._awake: list[Target] = []
+        self._passes_over = False  # the others
+        self._next_look = 0  # at a target that rests
+        self._news = -1
 
     def tick(self, now: int) -> None:
         if self.joining:
             self._admit()
-        number, progress = self.advance(now), self._progress
+        number, progress, bell = self.advance(now), self._progress, self._bell
+        if self._passes_over:
+            bell.listen(0)
+        usual = number < self._next_look and bell.news == self._news
         timed = number % _TIMED_EVERY == 1 or self.interval > 100_000_000
-        for target in self.targets:
+        for target in self._awake if usual and self._passes_over else self.targets:
             progress[0] = target.key
             try:
                 if timed:
@@ -38,19 +48,22 @@ class Group(Cadence):
                 self.leave(target)
                 fail(target, error)
         progress[0] = 0
+        if not usual or bell.news != self._news:
+            self._awake = [target for target in self.targets if not target.ticker.rests_until]
+            self._passes_over = len(self.targets) - len(self._awake) >= _MANY_RESTING
+            self._next_look = min([target.ticker.rests_until or _NEVER for target in self.targets], default=0)
+            self._news = bell.news
 
     def rests_until(self) -> int:
         """The first tick at which a target has to be looked at, if all rest; else 0."""
-        if self.joining or not self.targets:
-            return 0
-        if self._restless is None or self._restless.ticker.rests_until or self._restless.cadence is not self:
-            self._restless = min(self.targets, key=lambda target: target.ticker.rests_until)
-        return self._restless.ticker.rests_until
+        return 0 if self._awake or self.joining or self._bell.news != self._news else self._next_look
 
     def leave(self, target: Target) -> None:
         # New lists, since a tick may be going through the old ones.
         self.targets = [other for other in self.targets if other is not target]
         self.joining = [other for other in self.joining if other is not target]
+        self._awake = [other for other in self._awake if other is not target]
+        self._news = -1
 
     def _admit(self) -> None:
         """A target that comes from another rate waits for a slot that begins after its last one there."""
@@ -73,9 +86,9 @@ def fail(target: Target, error: Exception) -> None:
 
 
 class Schedule:
-    def __init__(self, progress: memoryview) -> None:
+    def __init__(self, progress: memoryview, bell: Bell) -> None:
         self.groups: list[Group] = []
-        self._progress = progress
+        self._progress, self._bell = progress, bell
         self._group_of: dict[Target, Group] = {}
 
     def place(self, target: Target, pace: Pace) -> None:
@@ -87,7 +100,7 @@ class Schedule:
         if group is None:
             now = time.monotonic_ns()
             start = target.recorded_until if now - target.recorded_until < interval else now
-            self.groups.append(group := Group(interval, -(-start // 1000) * 1000, self._progress))
+            self.groups.append(group := Group(interval, -(-start // 1000) * 1000, self._progress, self._bell))
         group.joining.append(target)
         self._group_of[target] = group
 

@@ -38,7 +38,7 @@ class Sampler:
         self._bell.poller.register(commands, select.EPOLLIN)
         self._orders: deque[list[Any]] = deque()
         self._chores: deque[Chore] = deque()
-        self._schedule = Schedule(progress)
+        self._schedule = Schedule(progress, self._bell)
         self._targets: dict[int, Target] = {}
         self._refused: list[Report] = []
         self._tables: dict[int, Tables] = {}
@@ -86,7 +86,7 @@ class Sampler:
         ):
             self._inbox.wait((group.due - now) * 1e-9)
             return
-        self._bell.poller.poll(max(group.slot_of(until) - now - 1_000_000, 0) * 1e-9, 8)
+        self._bell.listen(max(group.slot_of(until) - now - 1_000_000, 0) * 1e-9)
         group.pass_proved(time.monotonic_ns(), until)
 
     def _step(self) -> None:

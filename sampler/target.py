@@ -116,6 +116,8 @@ class Target:
         if not ticks:
             return
         cpu = self._cpu
+        if self.ticker.rests_until:  # ticks have passed it over
+            roster.tick = end - 1
         with contextlib.suppress(*GONE):
             self._had_rounds = self.ticker.rounds.first >= 0
             self.ticker.end_round(end)

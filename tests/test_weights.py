@@ -97,8 +97,13 @@ def test_with_a_limit_every_thread_gets_its_turn_and_shares_hold(targets, tmp_pa
     assert rare / (ticks / 200) == pytest.approx(0.1, abs=0.04)
 
 
-def test_a_resting_process_is_seen_as_soon_as_it_wakes(targets, tmp_path):
+@pytest.mark.parametrize("neighbours", [0, 5])
+def test_a_resting_process_is_seen_as_soon_as_it_wakes(targets, tmp_path, neighbours):
     target = targets.start("spending.py", "wakes")
+    for _ in range(neighbours):
+        targets.start("spending.py", "wakes")
+    if neighbours:  # one that keeps the sampler ticking, while it passes over those that rest
+        targets.spawn(sys.executable, "-c", "import time\nwhile True: time.sleep(0.01)")
     spans = []
     with running_daemon(tmp_path, "[sampling]\nrate = 200\ncpu_budget = '50%'") as daemon:
         daemon.wait_for(target.pid)
