@@ -43,6 +43,7 @@ class Roster:
         self.stale = True  # there may be threads that are not listed
         self.tick = 0
         self.label_task: LabelTask | None = None
+        self.holds_on = False  # one thread has had the GIL since the look before last
         self.eager_until = 0  # until then, copies are decoded as soon as they are taken
 
         self._times = RunTimes(process, self.remove)
@@ -54,6 +55,7 @@ class Roster:
         self._unnamed: list[int] = []
         self._enrolling = True
         self._last_stranger = 0
+        self._switches = -1
 
     def changed(self, active: list[Thread]) -> list[Thread]:
         """The `active` threads, and the others that have been on a CPU since they were last read.
@@ -259,10 +261,13 @@ class Roster:
         return self._times.runs_alone(thread) and not (self.fresh or self.stale)
 
     def holder_now(self) -> Thread | None:
+        """Also sets `holds_on`."""
         interpreter = self.interpreters[0]
-        holder, locked = interpreter.gil_owner.unpack(
+        holder, locked, switches = interpreter.gil_owner.unpack(
             self._process.memory.read(interpreter.gil_holder, interpreter.gil_owner.size)
         )
+        self.holds_on = bool(locked) and switches == self._switches
+        self._switches = switches if locked else -1
         thread = self.by_state.get(holder) if locked else None
         return None if thread and thread.hidden else thread
 

@@ -41,6 +41,7 @@ class Thread:
         "boosts",
         "changes",
         "copier",
+        "denied",
         "haunts",
         "hidden",
         "home",
@@ -82,6 +83,7 @@ class Thread:
         self.state_tick = 0  # when the state was last found out
         self.wait: Wait | None = None  # None while the kernel calls it running
         self.wait_tick = -_LONG_AWAKE  # when a new wait was last seen
+        self.denied = (-1, 0)  # the GIL's count of switches and `runtime`, when it last waited for the GIL
 
         self.copier: Copier | None = None  # None while it has no Python thread state
         self.walker: Walker | None = None

@@ -20,7 +20,8 @@ from stackreel.sampler.thread import Thread
 from stackreel.sampler.visitor import NATIVE, PYTHON, Visitor
 
 _STATE_AGE = 0.2  # seconds; at the planned rate no thread's state gets older
-_POOL = 4  # threads that changed in one tick, from which on rounds save more than they lose
+_POOL = 3.5  # threads that change from one look to the next, from which on rounds save more than they lose
+_STIR_LOOKS = 16  # over which that is averaged; a round that a burst set off would make the burst seem longer
 
 
 class Ticker:
@@ -38,6 +39,7 @@ class Ticker:
         self.tick: Callable[[int], None] = self._full_tick
         self.rests_until = 0  # before this tick, only an alarm can bring news
         self.unseen_ticks = 1  # since waiting threads were last looked at
+        self._stir = 0.0
         self._ridden = self._phase = b""  # the copy with which the last ride began, and its lasting start
         self._refresh_cursor = Cursor[Thread](attrgetter("place"))
 
@@ -99,6 +101,7 @@ class Ticker:
             if self.rest.set_alarms:
                 self.rest.end()
         self.unseen_ticks = 1
+        self._stir += (min(len(changed), 2 * _POOL) - self._stir) / _STIR_LOOKS
 
         if self.rest.set_alarms:
             self.tick, self.rests_until = self._resting_tick, self._next_refresh
@@ -114,8 +117,9 @@ class Ticker:
                 self._ride(changed[0], visitor.steady, min(tick + visitor.batch, self._next_refresh), lone)
         elif lone and not visitor.active and not roster.stale:
             self._watch_lone(*roster.threads.values())
-        elif self.rounds.length > 1 and len(changed) >= _POOL and roster.gated and not roster.stale:
-            if visitor.locks and visitor.locks.is_contended:
+        elif self._stir >= _POOL and self.rounds.length > 1 and roster.gated and not roster.stale:
+            roster.holder_now()
+            if roster.holds_on or (visitor.locks and visitor.locks.is_contended):
                 return
             self.rounds.begin(tick, visitor.stand_ins)
             roster.fresh += [thread for thread in visitor.active if thread.wait]  # their turn can wait
@@ -213,11 +217,12 @@ class Ticker:
     def _running_only(self, tick: int) -> None:
         """Within a round: the threads that were running, and the one that has the GIL."""
         roster, visitor = self._roster, self.visitor
-        if tick >= self.rounds.next:
+        holder = roster.holder_now() if tick < self.rounds.next else None
+        if tick >= self.rounds.next or roster.holds_on:  # others may be queueing behind a long C call
             self._back_to_full(tick)
             return
         candidates, visitor.active, running = visitor.active, [], []
-        if holder := roster.holder_now():
+        if holder:
             roster.tick, candidates = tick, [thread for thread in candidates if thread is not holder]
             self.rounds.leave(holder, tick)
             (roster.fresh if visitor.catch(tick, holder) else candidates).append(holder)

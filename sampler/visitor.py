@@ -4,7 +4,7 @@ import time
 from mmap import mmap
 from operator import attrgetter
 
-from stackreel.sampler.cpython.copier import EPOCH, HOLDER, LOCKED, Copier, Copy
+from stackreel.sampler.cpython.copier import EPOCH, HOLDER, LOCKED, SWITCHES, Copier, Copy
 from stackreel.sampler.cpython.walker import HELD, MOVING, WAITING
 from stackreel.sampler.haunts import Haunts
 from stackreel.sampler.linux.hold import CannotHold, held
@@ -29,6 +29,7 @@ _RUNNABLE_WITH_GIL = State(Activity.RUNNABLE, gil=True)
 _MAX_BATCH, _MAX_BATCH_TIME = 24, 200_000_000
 _DECODING_TIME = 120_000  # nanoseconds of a slot for each copy in a batch, so that the next tick is on time
 _STARVED_AFTER = 12_000_000  # nanoseconds; the scheduler counts a running thread's time more often
+_RETRYING = 1_000_000  # nanoseconds of CPU; a thread that waits for the GIL wakes every 5 ms to ask again
 _MAX_REGULARS = 256  # in one read
 _CROWD = 256  # waiting threads in one tick, past which a first look uses up no limit
 
@@ -241,6 +242,15 @@ class Visitor:
         if self.holder != copier.state and not (thread.home and self.holder == thread.home[1].address):
             if self.holder not in roster.by_state:
                 roster.notice_holder(self.holder)
+            if wait is GIL_WAIT and status[LOCKED]:
+                thread.denied = status[SWITCHES], thread.runtime
+            elif (
+                wait is None
+                and thread.denied[0] == status[SWITCHES]
+                and thread.runtime - thread.denied[1] < _RETRYING
+            ):
+                wait = thread.wait = GIL_WAIT
+                state = wait.state
         elif status[LOCKED]:
             if wait is None or self._states.line(thread) == RUNNING:
                 self._visit_running(tick, thread, copier, copy, PYTHON)

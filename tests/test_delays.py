@@ -151,6 +151,13 @@ def test_gil_names_the_holder_of_a_long_wait(answer):
     assert answer("gil", holder, sleeper, sleeper, thread="t1")["holders"][0]["waited"] == 400_000
 
 
+def test_a_gil_wait_goes_on_through_ticks_that_visit_other_threads(answer):
+    turns = [(1, "tick", WANTS_GIL), (1, "", SKIPPED)] * 20
+    sleeper = [(90, "tick", ASLEEP), *turns, (30, "", SKIPPED), (1, "tick", WANTS_GIL), (9, "tick", ASLEEP)]
+    (wait,) = answer("gil", [(170, "crunch")], sleeper)["longest"]
+    assert wait["length"] == 390_000
+
+
 IDLE = (20, POOL, LOCKED)
 
 
@@ -247,6 +254,16 @@ def test_why_prefers_what_is_near_the_moment(answer):
     steps = [IDLE, (50, JOB + "early", READING), (2500, POOL, LOCKED), (30, JOB + "late", READING), IDLE]
     assert findings(answer("why", steps))[0][1] == "early"
     assert findings(answer("why", steps, at=START + 25_800_000))[0][1] == "late"
+
+
+def test_why_leads_with_what_went_on_at_the_moment(answer):
+    steps = [IDLE, (200, JOB + "longer", READING), IDLE, (20, JOB + "meant", READING), IDLE]
+    assert findings(answer("why", steps, at=START + 2_500_000))[0][1] == "meant"
+
+
+def test_a_call_with_two_causes_says_so(answer):
+    steps = [IDLE, (40, JOB + "save:7", LOCKED), (60, JOB + "save:8", ASLEEP), IDLE]
+    assert answer("why", steps)["findings"][0]["after"] == "sleep for 60% of it"
 
 
 def test_why_finds_many_short_waits_and_a_hot_function(answer):

@@ -149,8 +149,29 @@ def test_a_c_call_that_keeps_the_gil_is_named(servers, daemon):
         assert wait["holder"]["tid"] == truth["pid"] not in [waiter["tid"] for waiter in wait["waiters"]]
         assert (wait["holder"]["function"], wait["holder"]["line"]) == ("hog", truth["line"])
         assert answer["holders"][0]["function"] == "hog"
+        assert wait["length"] > truth["length"] - 100_000
 
     within_three_tries(check)
+
+
+def test_waits_behind_a_c_call_are_whole_when_the_budget_is_short(targets, tmp_path):
+    target = targets.start("hogged.py")
+    with running_daemon(tmp_path, '[sampling]\ncpu_budget = "1%"') as daemon:
+        daemon.wait_for(target.pid)
+        wait_until(
+            lambda: (row := daemon.processes()[target.pid])["waiting_rate"] < (row["rate"] or 0) / 1.5, 60
+        )
+
+        def check():
+            since = now()
+            print(2, file=target.stdin, flush=True)
+            assert target.stdout.readline() == "done\n"
+            waits = daemon.query("gil", pids=[target.pid], since=since)["longest"]
+            assert [wait["holder"]["function"] for wait in waits if wait["length"] > 500_000] == ["hog"]
+            wait = max(waits, key=lambda each: each["length"])
+            assert abs(wait["length"] - 2_000_000) <= 3 * wait["error"] + AROUND_THE_FAULT
+
+        within_three_tries(check)
 
 
 def test_a_long_collection_in_a_pool_worker_is_found(servers, daemon):

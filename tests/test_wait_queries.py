@@ -30,8 +30,8 @@ class Made(Reel):
         holds = [(tid, at(a), at(b), *(place if tid else (0, 0, 0)), 0) for tid, a, b in holds]
         return self.record(WaitKind.CONTENTION, self.key, lock, "Lock", f"LOCK_{lock}", 10_000, waits, holds)
 
-    def tasks(self, seconds, count):
-        group = (self.stack("serve:3 asyncio/locks.py@Event.wait:2"), "Future", count, at(1), "Task-1")
+    def tasks(self, seconds, count, awaits="Event.wait"):
+        group = (self.stack(f"serve:3 asyncio/locks.py@{awaits}:2"), "Future", count, at(1), "Task-1")
         return self.record(WaitKind.TASKS, self.key, at(seconds), count, [group])
 
 
@@ -78,13 +78,45 @@ def test_stuck_means_one_wait_or_unchanging_work(tmp_path):
         "polling": [(100, "poll:2", ASLEEP)] * 30,
         "working": [(10, "step:1", RUNNING), (10, "step:2", RUNNING)] * 150,
         "idle": [(3000, "concurrent/futures/thread.py@_worker:1", LOCKED)],
+        "dry": [(3000, "borrow:3 queue.py@Queue.get threading.py@Condition.wait", LOCKED)],
     }
     stuck = ask("hang", Made(threads).save(tmp_path))["stuck"]
-    assert [(each["threads"], each["function"], each["ongoing"]) for each in stuck] == [
-        (["blocked"], "fetch", True),
-        (["spinning"], "other", True),
-        (["spinning"], "match", False),
+    assert [(each["threads"], each["function"], each["ongoing"], each["routine"]) for each in stuck] == [
+        (["blocked"], "fetch", True, False),
+        (["spinning"], "match", False, False),
+        (["dry"], "borrow", True, True),
+        (["spinning"], "other", True, True),
     ]
+
+
+def test_threads_on_one_line_are_stuck_on_their_own_locks(tmp_path):
+    reel = Made(THREADS | {name: [(3000, "pay:9", LOCKED)] for name in ("first", "second")})
+    reel.contention([(FIRST, 0, 30, True)], [(HOLDER, 0, 30)], lock=1)
+    file = reel.contention([(SECOND_THREAD, 0, 30, True)], [(UNKNOWN_HOLDER, 0, 30)], lock=2).save(tmp_path)
+    stuck = [each for each in ask("hang", file)["stuck"] if each["contention"]]
+    assert sorted((each["threads"], each["lock"], bool(each["holder"])) for each in stuck) == [
+        (["first"], "LOCK_1", True),
+        (["second"], "LOCK_2", False),
+    ]
+    assert "no deadlock is proved, but there may be one" in stackreel("hang", "--file", file).stdout
+
+
+def test_why_names_the_condition_that_a_request_waits_for(tmp_path):
+    waiting = "flask/app.py@wsgi_app view borrow:4 threading.py@Condition.wait"
+    reel = Made({"request": [(9, "main"), (50, waiting, LOCKED), (9, "main")]})
+    reel.record(WaitKind.WAIT_SITES, reel.key, [(reel.stack(waiting), "Semaphore", "Pool.slots")])
+    found = ask("why", reel.save(tmp_path))["findings"][0]
+    assert (found["kind"], found["after"]) == ("wait", "waiting for Semaphore Pool.slots")
+
+
+def test_why_finds_tasks_that_queued_earlier_in_the_range(tmp_path):
+    file = (
+        Made().tasks(1, 2, "Semaphore.acquire").tasks(11, 8, "Semaphore.acquire").tasks(21, 1).save(tmp_path)
+    )
+    found = ask("why", file)["findings"][0]
+    assert (found["before"], found["after"]) == ("8 tasks in", "queued for a Semaphore")
+    assert found["start"] == START + 11 * SECOND
+    assert ask("hang", file, at=START + 11 * SECOND)["queued_tasks"] == 8
 
 
 def test_tasks_at_a_past_moment(tmp_path):

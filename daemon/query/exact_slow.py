@@ -20,7 +20,10 @@ Found = dict[str, Any]
 MAX_CALLS = 300_000
 _BOUNDS = wire.UNSTARTED | wire.UNFINISHED
 _ROOTS = ("<module>", "Thread._bootstrap", "Thread._bootstrap_inner", "Thread.run")
-_FROM_SAMPLES = ("cause", "call", "task", "in_request", "function", "file", "line", "own", "via", "stack")
+_FROM_SAMPLES = (
+    *("cause", "cause_share", "call", "task", "in_request"),
+    *("function", "file", "line", "own", "via", "stack"),
+)
 
 
 @dataclass(slots=True, eq=False)
@@ -185,6 +188,7 @@ def _report(thread: Thread, call: _Slow) -> Found:
         "tid": thread.tid,
         "thread": thread.label,
         "cause": "call",
+        "cause_share": 1.0,
         "call": "",
         "task": "",
         "in_request": False,

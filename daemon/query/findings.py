@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stackreel.daemon.query import collector, gil, hang, locks, slow, stalls, tasks
-from stackreel.daemon.query.places import describe, own_frame
+from stackreel.daemon.query.places import describe, own_frame, remarks
 from stackreel.daemon.query.profile import Row
 from stackreel.daemon.query.recording import Recording
 from stackreel.daemon.query.selection import SECOND
@@ -19,7 +19,8 @@ _LOOKED_AT = 200  # of each kind
 _PLACE = ("function", "file", "line", "own", "via", "stack")
 # What goes on all the time is ranked by its average: one core, or one waiting thread, equals this delay.
 _STEADY = SECOND
-_NOTABLE = 0.2  # cores or threads
+_NOTABLE = 0.2  # cores, threads or tasks
+_DOING = {"sleep": "asleep", "lock": "on a lock or condition", "gc": "in GC", "idle": "on an empty queue"}
 
 
 @dataclass
@@ -62,7 +63,7 @@ def _plural(count: int, noun: str) -> str:
 
 
 def _doing(cause: str, call: str) -> str:
-    return {"sleep": "asleep", "io": f"in {call or 'I/O'}", "lock": "on a lock", "gc": "in GC"}.get(cause, "")
+    return _DOING.get(cause, f"in {call or 'I/O'}" * (cause == "io"))
 
 
 def find_hangs(recording: Recording) -> Iterator[Finding]:
@@ -77,9 +78,9 @@ def find_hangs(recording: Recording) -> Iterator[Finding]:
         at_work = is_at_work([Frame(*frame) for frame in stuck["stack"]])
         if stuck["kind"] in HELD_KINDS or (stuck["activity"] in ("sleep", "lock") and not at_work):
             continue  # contention has its own finding, and a thread may rest for as long as it likes
-        finding = _timed("stuck", "hang", stuck, stuck)
+        finding = _timed("wait" if stuck["activity"] == "idle" else "stuck", "hang", stuck, stuck)
         finding.after = _doing(stuck["activity"], stuck["call"])
-        finding.routine = stuck["activity"] == "io" and not at_work
+        finding.routine = stuck["activity"] in ("io", "idle") and not at_work
         yield finding
 
 
@@ -150,13 +151,15 @@ def find_slow_calls(recording: Recording, span: int) -> Iterator[Finding]:
     for call in answer["longest"] + answer["unsure"]["longest"]:
         if call["cause"] in ("gil", "runnable"):
             continue  # the call is not to blame, and what is has a finding of its own
-        finding = _timed(call["cause"], "slow", call, call)
+        on_condition = call["kind"] and call["kind"] not in HELD_KINDS
+        finding = _timed("wait" if on_condition else call["cause"], "slow", call, call)
         listens = call["cause"] == "io" and call["at_least"] and call["length"] >= 0.9 * span
         finding.routine = (listens or call["cause"] in ("sleep", "lock")) and not call["in_request"]
-        finding.after = _doing("io", call["call"]) if call["cause"] == "io" else ""
+        after = [_doing("io", call["call"])] * (call["cause"] == "io") + remarks(call)
         if not call["single"]:
             finding.weight *= 0.7
-            finding.after = ", ".join(filter(None, (finding.after, "one call or several")))
+            after.append("one call or several")
+        finding.after = ", ".join(after)
         yield finding
 
 
@@ -174,6 +177,17 @@ def find_task_growth(recording: Recording) -> Iterator[Finding]:
                 before=before,
                 after=after,
             )
+
+
+def find_task_queues(recording: Recording) -> Iterator[Finding]:
+    for queue in tasks.queues_of_tasks(recording):
+        if queue["average"] >= _NOTABLE or queue["most"] >= 5:
+            finding = Finding(
+                "tasks", "tasks", queue["average"] * _STEADY, _place(queue), start=queue["time"]
+            )
+            finding.service, finding.before = queue["service"], f"{_plural(queue['most'], 'task')} in"
+            finding.after = f"queued for a {queue['awaits']}"
+            yield finding
 
 
 def find_steady_costs(recording: Recording, rows: list[Row], span: int) -> Iterator[Finding]:

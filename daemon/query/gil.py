@@ -18,6 +18,7 @@ from stackreel.sampler.records import RUN_FIELDS, Activity, Frame, State
 
 _MAX_WAITS = 2000  # the longest are matched with their holders
 _MAX_WAITERS = 10_000
+_MAX_UNSEEN = 4  # ticks
 
 
 @dataclass
@@ -36,19 +37,17 @@ def gil(recording: Recording, threshold: Threshold = LONG, limit: Limit = 10) ->
     """`--thread` chooses the waiters. A holder's `waited` is the time that others waited while it held."""
     waiters: dict[Thread, list[int]] = {}
     long_waits: list[tuple[int, Run]] = []
-    for run in read_runs(recording, lambda batch, stored: batch.has_activity(stored, Activity.GIL)):
-        if run.state.activity is Activity.GIL:
-            many = len(waiters) >= _MAX_WAITERS and run.thread not in waiters
-            sums = waiters.setdefault(
-                run.thread._replace(tid=0, name="[other threads]") if many else run.thread, [0, 0]
-            )
-            sums[0] += run.weight
-            if run.ticks > 1:
-                sums[1] = max(sums[1], length := run.end - run.start)
-                if length + run.interval >= threshold:
-                    (heapq.heappush if len(long_waits) < _MAX_WAITS else heapq.heappushpop)(
-                        long_waits, (length, run)
-                    )
+    for run in _waits(recording):
+        many = len(waiters) >= _MAX_WAITERS and run.thread not in waiters
+        sums = waiters.setdefault(
+            run.thread._replace(tid=0, name="[other threads]") if many else run.thread, [0, 0]
+        )
+        sums[0] += run.weight
+        if run.ticks > 1:
+            sums[1] = max(sums[1], length := run.end - run.start)
+            if length + run.interval >= threshold:
+                push = heapq.heappush if len(long_waits) < _MAX_WAITS else heapq.heappushpop
+                push(long_waits, (length, run))
     episodes = _overlap([run for _, run in long_waits])
     holders = _find_holders(recording, episodes) if waiters else Counter()
     found = [_report(recording, episode) for each in episodes.values() for episode in each]
@@ -65,6 +64,26 @@ def gil(recording: Recording, threshold: Threshold = LONG, limit: Limit = 10) ->
         "count": len(found),
         "longest": sorted(found[:limit], key=lambda episode: episode["start"]),
     }
+
+
+def _waits(recording: Recording) -> Iterator[Run]:
+    """Where more threads wait than a tick visits, one wait is several runs with a few ticks between them."""
+    waits: dict[tuple[Process, int], Run] = {}
+    for run in read_runs(recording, lambda batch, stored: batch.has_activity(stored, Activity.GIL)):
+        wait = waits.pop(run.thread.key, None)
+        if run.state.activity is Activity.GIL:
+            if wait and wait.stack == run.stack and 0 < run.start - wait.end <= _MAX_UNSEEN * run.interval:
+                wait = wait._replace(
+                    end=run.end, ticks=wait.ticks + run.ticks, weight=wait.weight + run.weight
+                )
+            else:
+                yield from filter(None, [wait])
+                wait = run
+        if wait and not run.final and run.state.activity in (Activity.GIL, Activity.SKIPPED):
+            waits[run.thread.key] = wait
+        elif wait:
+            yield wait
+    yield from waits.values()
 
 
 def _identify(thread: Thread) -> dict[str, Any]:

@@ -12,7 +12,8 @@ from stackreel.daemon.query.places import describe
 from stackreel.daemon.query.recording import Record, Recording
 from stackreel.daemon.query.selection import SECOND
 from stackreel.daemon.query.series import Mark
-from stackreel.daemon.query.states import ON_CPU
+from stackreel.daemon.query.states import ON_CPU, is_at_work, takes_from_queue
+from stackreel.daemon.query.tasks import TURNSTILES, tasks
 from stackreel.daemon.query.timeline import Run, read_runs
 from stackreel.daemon.store.chunks import Process
 from stackreel.sampler.records import Activity
@@ -38,10 +39,12 @@ def hang(
     stays = (run for run in _stays(recording, threshold) if run.end - run.start >= threshold) if stuck else ()
     longest = heapq.nlargest(_MAX_KEPT, stays, key=lambda run: run.end - run.start)
     groups = _group(recording, [run for run in longest if run.thread.key not in explained])
+    listed = tasks(recording, _MAX_KEPT)["groups"] if stuck else []
     return {
         "deadlocks": [_describe_deadlock(recording, record) for record in deadlocks],
         "stuck": groups[:limit],
         "stuck_count": len(groups),
+        "queued_tasks": sum(each["count"] for each in listed if each["awaits"] in TURNSTILES),
         "threshold": threshold,
         "too_old": too_old(recording),
     }
@@ -119,7 +122,11 @@ def _stays(recording: Recording, threshold: int) -> Iterator[Run]:
             yield last
         if activity in _WORKING and run.stack:
             working[key] = run
-        elif run.stack and activity not in (Activity.IDLE, Activity.SKIPPED):
+        elif activity is Activity.IDLE:
+            # A queue of the program's own may as well be a pool of connections that has run dry.
+            if run.end - run.start >= threshold and takes_from_queue(recording.stacks.frames(run.stack)):
+                yield run
+        elif run.stack and activity is not Activity.SKIPPED:
             yield run
         if len(working) > _MAX_KEPT:  # most of these threads have ended
             yield working.pop(next(iter(working)))
@@ -127,10 +134,10 @@ def _stays(recording: Recording, threshold: int) -> Iterator[Run]:
 
 
 def _group(recording: Recording, runs: list[Run]) -> list[dict[str, Any]]:
-    """Threads with one stack and activity make one row. What still goes on comes first, and sleep last."""
+    """Threads that do the same make one row. What still goes on comes first, and what is routine last."""
     if not runs:
         return []
-    sites = read_wait_sites(recording)
+    waited_for = read_wait_sites(recording)
     on_locks = {run.thread.key for run in runs if run.state.activity is Activity.LOCK}
     waits = {
         (wait.thread.key, wait.stack): (episode, wait)
@@ -138,18 +145,20 @@ def _group(recording: Recording, runs: list[Run]) -> list[dict[str, Any]]:
         for wait in episode.waits
         if wait.thread.key in on_locks and wait.end - wait.start >= (runs[-1].end - runs[-1].start) // 2
     }
-    groups: dict[tuple[Process, int, Activity, bool], dict[str, Any]] = {}
+    groups: dict[tuple[object, ...], dict[str, Any]] = {}
     for run in runs:
-        process, ongoing = run.thread.process, _lasts(recording, run.thread.process, run.end)
-        key = process, run.stack, run.state.activity, ongoing
+        process, frames = run.thread.process, recording.stacks.frames(run.stack)
+        ongoing, (kind, name) = _lasts(recording, process, run.end), waited_for(process.service, frames)
+        start, hold = run.start, None
+        episode, wait = waits.get((run.thread.key, run.stack), (None, None))
+        if episode and wait and wait.start < run.end and wait.end > run.start:
+            kind, name, start = episode.kind, episode.name, wait.start
+            hold = episode.main_hold(wait.start + wait.seen, wait.end)
+        rests = run.state.activity in (Activity.SLEEP, Activity.IDLE) or kind in ("Event", "Condition")
+        routine = rests and not (run.state.task or is_at_work(frames))
+        key = process, run.stack, run.state.activity, routine or ongoing, name, hold and hold.thread
         if key not in groups:
-            kind, name = sites[process.service, run.stack]
-            start, holder = run.start, None
-            episode, wait = waits.get((run.thread.key, run.stack), (None, None))
-            if episode and wait and wait.start < run.end and wait.end > run.start:
-                kind, name, start = episode.kind, episode.name, wait.start
-                holder = describe_hold(recording, episode.main_hold(wait.start + wait.seen, wait.end))
-            groups[key] = describe(recording.stacks.frames(run.stack)) | {
+            groups[key] = describe(frames) | {
                 "service": process.service,
                 "pid": process.pid,
                 "threads": [],
@@ -162,11 +171,12 @@ def _group(recording: Recording, runs: list[Run]) -> list[dict[str, Any]]:
                 "kind": kind,
                 "lock": name,
                 "contention": kind in HELD_KINDS,
-                "holder": holder,
+                "holder": describe_hold(recording, hold),
+                "routine": routine,
             }
         if run.thread.label not in groups[key]["threads"]:
             groups[key]["threads"].append(run.thread.label)
-    return sorted(groups.values(), key=lambda group: (not group["ongoing"], group["activity"] == "sleep"))
+    return sorted(groups.values(), key=lambda group: (group["routine"], not group["ongoing"]))
 
 
 def deadlock_marks(recording: Recording) -> Iterator[Mark]:

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -120,20 +120,18 @@ def too_old(recording: Recording) -> list[int]:
     return sorted({each.pid for each in processes if each.python.startswith(("3.8", "3.9", "3.10"))})
 
 
-def read_wait_sites(recording: Recording) -> Memo[tuple[str, int], tuple[str, str]]:
-    """The kind and the name of what is waited for, by service and stack; empty where that is not known."""
-    frames = recording.stacks.frames
-    sites: dict[tuple[str, tuple[Frame, ...]], tuple[str, str]] = {}
+def read_wait_sites(recording: Recording) -> Callable[[str, Iterable[Sequence[Any]]], tuple[str, str]]:
+    """From a service and frames to the kind and the name of what is waited for; empty if not known."""
+
+    def site(service: str, frames: Iterable[Sequence[Any]]) -> tuple[object, ...]:
+        return service, *[tuple(frame[:3]) for frame in frames if frame[1]][-SITE_DEPTH:]
+
+    sites: dict[tuple[object, ...], tuple[str, str]] = {}
     for record in recording.records(WaitKind.WAIT_SITES, WaitSites):
         for stack, kind, name in record.fields.sites:
-            key = record.process.service, tuple(frames(record.chunk.stack[stack]))
+            key = site(record.process.service, recording.stacks.frames(record.chunk.stack[stack]))
             sites[key] = (kind, name if sites.get(key, (kind, name))[1] == name else "")
-
-    def find(key: tuple[str, int]) -> tuple[str, str]:
-        python = [frame for frame in frames(key[1]) if frame.file]
-        return sites.get((key[0], tuple(python[-SITE_DEPTH:])), ("", ""))
-
-    return Memo(find)
+    return lambda service, frames: sites.get(site(service, frames), ("", ""))
 
 
 def _lock_runs(recording: Recording) -> Iterator[Run]:
@@ -167,7 +165,10 @@ class _Line:
 
 
 def _waits_by_line(recording: Recording, threshold: int) -> list[dict[str, Any]]:
-    sites = read_wait_sites(recording)
+    waited_for = read_wait_sites(recording)
+    sites = Memo[tuple[str, int], tuple[str, str]](
+        lambda key: waited_for(key[0], recording.stacks.frames(key[1]))
+    )
     callers = _callers(recording)
     lines: dict[tuple[str, Frame, str, str], _Line] = {}
     for run in _lock_runs(recording):

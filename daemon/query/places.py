@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stackreel.sampler.records import Frame
@@ -12,6 +12,7 @@ _STANDARD = re.compile(r".*/(?:lib(?:64)?/python3\.?\d+t?(?:\.zip)?|[Cc]?[Pp]yth
 _FROZEN = re.compile(r"<frozen (.+)>")
 _AGENT = re.compile(r"(?:.*/stackreel/|<_stackreel_)(agent/\w+)(?:\.py|>)")
 # What installers put in bin/ only calls a package's `main`.
+_MOSTLY = 0.75
 _LAUNCHER = re.compile(r".*/bin/([^/.]+)")
 
 
@@ -51,6 +52,13 @@ def own_frame(frames: Sequence[Frame]) -> Frame:
     """The deepest frame of own code, or else the deepest of any Python code. `frames` is not empty."""
     python = [frame for frame in frames if frame.file] or frames
     return next(filter(is_own, reversed(python)), python[-1])
+
+
+def remarks(found: Mapping[str, Any]) -> list[str]:
+    """Words that go after the place of a delay: what it waited for, and whether it had other causes too."""
+    waited = " ".join(filter(None, (found.get("kind"), found.get("lock"))))
+    mixed = f"{found['cause']} for {found['cause_share']:.0%} of it" * (found["cause_share"] < _MOSTLY)
+    return [*filter(None, (waited and f"waiting for {waited}", mixed))]
 
 
 def describe(frames: Sequence[Frame]) -> dict[str, Any]:

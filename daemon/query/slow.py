@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stackreel.daemon.query.exact_slow import ExactSlow
+from stackreel.daemon.query.locks import read_wait_sites
 from stackreel.daemon.query.places import is_own
 from stackreel.daemon.query.recording import Recording
 from stackreel.daemon.query.states import WAITS
@@ -203,7 +204,13 @@ def find_slow_calls(recording: Recording, threshold: int, found: Callable[[dict[
 def slow(recording: Recording, threshold: Threshold = LONG, limit: Limit = 20) -> dict[str, Any]:
     """`called` is the function whose call took that long, and `function` the own code where it did."""
     single, unsure = Longest(recording, limit), Longest(recording, limit)
-    exact = ExactSlow(recording, threshold, lambda call: (single if call["single"] else unsure).add(call))
+    waited_for = read_wait_sites(recording)
+
+    def add(call: dict[str, Any]) -> None:
+        kind, lock = waited_for(call["service"], call["stack"]) if call["cause"] == "lock" else ("", "")
+        (single if call["single"] else unsure).add(call | {"kind": kind, "lock": lock})
+
+    exact = ExactSlow(recording, threshold, add)
     find_slow_calls(recording, threshold, exact.estimate)
     return (
         {"threshold": threshold, "sessions": exact.finish()} | single.answer() | {"unsure": unsure.answer()}

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from itertools import pairwise
 
 from stackreel.daemon.query.places import is_own, library_path
 from stackreel.sampler.records import Activity, Frame, State
@@ -138,6 +139,11 @@ def is_idle(frames: Sequence[Frame], state: State) -> bool:
         return True
     supervises = not _JOINS.isdisjoint(inner) or state.call in ("wait4", "waitid")
     return supervises and ("threading.py", "_bootstrap") not in outer
+
+
+def takes_from_queue(frames: Sequence[Frame]) -> bool:
+    """Whether own code calls a queue's `get`."""
+    return any(is_own(caller) and place_of(called) in _GETS for caller, called in pairwise(frames))
 
 
 def _only_waits(frame: Frame, place: Place) -> bool:

@@ -90,6 +90,11 @@ def cause_of(activity: Activity) -> str:
     return "cpu" if activity in ON_CPU and activity is not Activity.GC else activity.value
 
 
+def _broad_cause(state: State) -> str:
+    """On a busy host, work is often seen waiting for a CPU. That is the cause only if it is all there is."""
+    return "cpu" if state.gil and state.activity is Activity.RUNNABLE else cause_of(state.activity)
+
+
 def blame(recording: Recording, weights: dict[tuple[int, State], int]) -> dict[str, Any]:
     """The own function that took most of the time, its line that took most, and what it did there."""
     frames = {stack: recording.stacks.frames(stack) for stack, _ in weights}
@@ -97,10 +102,7 @@ def blame(recording: Recording, weights: dict[tuple[int, State], int]) -> dict[s
     criteria: list[Callable[[int, State], object]] = [
         lambda stack, state: places[stack][:2],
         lambda stack, state: places[stack],
-        # On a busy host, work is often seen waiting for a CPU. That is the cause only if it is all there is.
-        lambda stack, state: (
-            "cpu" if state.gil and state.activity is Activity.RUNNABLE else cause_of(state.activity)
-        ),
+        lambda stack, state: _broad_cause(state),
         lambda stack, state: state.activity is not Activity.RUNNABLE,
         lambda stack, state: (stack, state),
     ]
@@ -113,8 +115,10 @@ def blame(recording: Recording, weights: dict[tuple[int, State], int]) -> dict[s
         left = [key for key in left if criterion(*key) == best]
     stack, state = left[0]
     in_request = bool(state.task) or is_at_work(frames[stack])
+    alike = sum(weight for (_, each), weight in weights.items() if _broad_cause(each) == _broad_cause(state))
     doing = {
         "cause": cause_of(state.activity),
+        "cause_share": alike / sum(weights.values()),
         "call": state.call,
         "task": state.task,
         "in_request": in_request,

@@ -16,6 +16,7 @@ from stackreel.sampler.wait_records import Tasks, WaitKind
 
 Key = tuple[int, str]  # a stack, and what is awaited
 
+TURNSTILES = ("Lock", "Semaphore", "BoundedSemaphore")  # a task that awaits one is behind other tasks
 _MIN_GROWTH_SPAN = SECOND
 _FUTURES = {"_GatheringFuture": "gather", "": "its turn"}
 
@@ -109,6 +110,30 @@ def tasks(recording: Recording, limit: Annotated[int, msgspec.Meta(ge=1, le=10_0
         "group_count": len(groups),
         "too_old": too_old(recording),
     }
+
+
+def queues_of_tasks(recording: Recording) -> list[dict[str, Any]]:
+    """The places where tasks awaited a turnstile in any listing, with the most at once, and the average."""
+    listings: Counter[Process] = Counter()
+    found: dict[tuple[Process, int], dict[str, Any]] = {}
+    for record in recording.records(WaitKind.TASKS, Tasks):
+        if not recording.selection.overlaps(time := _time_of(record), time):
+            continue
+        listings[record.process] += 1
+        for group in record.fields.groups:
+            key = record.process, record.chunk.stack[group.stack]
+            frames = recording.stacks.frames(key[1])
+            if (awaits := _awaited(frames, group.awaits)) in TURNSTILES:
+                queue = found.setdefault(
+                    key, _describe_chain(frames) | {"awaits": awaits, "sum": 0, "most": 0}
+                )
+                queue["sum"] += group.tasks
+                if group.tasks > queue["most"]:
+                    queue |= {"most": group.tasks, "time": time}
+    return [
+        queue | {"service": process.service, "average": queue["sum"] / listings[process]}
+        for (process, _), queue in found.items()
+    ]
 
 
 def _entry_to_asyncio(frames: Sequence[Frame]) -> int:

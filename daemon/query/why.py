@@ -36,6 +36,7 @@ def why(recording: Recording, limit: Limit = 10) -> dict[str, Any]:
         *findings.find_slow_calls(recording, span),
         *(each for each in hangs if each.kind != "deadlock"),
         *findings.find_task_growth(recording),
+        *findings.find_task_queues(recording),
         *findings.find_steady_costs(recording, rows, span),
     ):
         if not _is_explained(finding, found):
@@ -79,7 +80,14 @@ def _rank(found: list[Finding], at: int | None) -> list[Finding]:
         if at is not None and finding.start is not None:
             finding.weight /= 1 + max(0, finding.start - at, at - finding.start - finding.length) / _NEAR
     groups: dict[tuple[Any, ...], Finding] = {}
-    for finding in sorted(found, key=lambda finding: -finding.weight):
+
+    def leads(finding: Finding) -> bool:
+        """Times are printed, and so typed, to a tenth of a second."""
+        start = finding.start
+        covers = at is not None and start is not None and -SECOND // 10 <= at - start <= finding.length
+        return covers or finding.kind == "deadlock"
+
+    for finding in sorted(found, key=lambda finding: (not leads(finding), -finding.weight)):
         key = (
             finding.kind,
             finding.query,
@@ -90,6 +98,6 @@ def _rank(found: list[Finding], at: int | None) -> list[Finding]:
         )
         if groups.setdefault(key, finding) is not finding:
             groups[key].count += finding.start is not None
-    ranked = sorted(groups.values(), key=lambda finding: -finding.weight * finding.count**0.25)
+    ranked = sorted(groups.values(), key=lambda each: (not leads(each), -each.weight * each.count**0.25))
     routine = [finding for finding in ranked if finding.routine]
     return [finding for finding in ranked if not finding.routine] + routine[:_MOST_ROUTINE]

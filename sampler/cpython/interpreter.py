@@ -76,7 +76,8 @@ class Interpreter:
             else self.memory.word(address + layout.interp_gil)
         )
         self.gil_holder = self.gil + layout.gil_last_holder
-        self.gil_owner = _struct((0, "Q"), (layout.gil_locked - layout.gil_last_holder, "i"))
+        owner = (layout.gil_last_holder, "Q"), (layout.gil_locked, "i"), (layout.gil_switch_number, "Q")
+        self.gil_owner = _struct(*[(at - layout.gil_last_holder, kind) for at, kind in owner])
         self.generator_types = {runtime.symbols[f"Py{kind}_Type"] for kind in ("Gen", "Coro", "AsyncGen")}
         if layout.heap_frames:
             self._frame_fields = [

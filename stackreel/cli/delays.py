@@ -9,6 +9,7 @@ from stackreel.cli.exact import session_lines
 from stackreel.cli.quantities import DURATION
 from stackreel.cli.select import Select, query_options, show
 from stackreel.cli.terminal import clock, count, culprit, duration, estimate, location, table, wrapped_table
+from stackreel.daemon.query.places import remarks
 
 Answer = dict[str, Any]
 _LINES_SHOWN = 10
@@ -88,7 +89,7 @@ def _listing(answer: Answer, stacks: bool, where: Callable[[Answer], str] = culp
             length_of(found),
             cause_of(found),
             f"pid {found['pid']}" * several,
-            where(found),
+            ", ".join([where(found), *remarks(found)]),
         )
         for found in longest
     ]

@@ -6,10 +6,21 @@ from typing import Any
 
 import click
 
-from stackreel.cli.locks import holder_lines, lock_label, too_old_lines
+from stackreel.cli.locks import UNKNOWN_HOLDERS, holder_lines, lock_label, too_old_lines
 from stackreel.cli.quantities import DURATION
 from stackreel.cli.select import Select, query_options, show
-from stackreel.cli.terminal import clock, culprit, doing, duration, location, screen_width, table, width_of
+from stackreel.cli.terminal import (
+    clock,
+    count,
+    culprit,
+    doing,
+    duration,
+    location,
+    screen_width,
+    table,
+    width_of,
+    wrapped_table,
+)
 from stackreel.daemon.query.selection import SECOND
 
 DEADLOCK_STATUS = 3
@@ -36,15 +47,33 @@ def _render(answer: dict[str, Any]) -> Iterator[str]:
     yield from too_old_lines(answer, "deadlocks")
     for deadlock in answer["deadlocks"]:
         yield from _deadlock(deadlock)
-    if not answer["deadlocks"]:
-        yield "no deadlock found" + (
-            "" if answer["stuck"] else f", and no thread on one line for {duration(answer['threshold'])}"
-        )
-    for stuck in answer["stuck"]:
+    notable = [each for each in answer["stuck"] if not each["routine"]]
+    unproved = [each for each in notable if each["contention"] and not (each["holder"] or each["timed"])]
+    if unproved and not answer["deadlocks"]:
+        yield "no deadlock is proved, but there may be one: not every holder is known"
+    elif not answer["deadlocks"]:
+        calm = not (answer["stuck"] or answer["queued_tasks"])
+        yield "no deadlock found" + f", and no work stuck for {duration(answer['threshold'])}" * calm
+    for stuck in notable:
         yield ""
         yield from _stuck(stuck)
+    if unproved:
+        yield from ("", UNKNOWN_HOLDERS)
+    if routine := answer["stuck"][len(notable) :]:
+        yield from ("", "Outside any known request, so perhaps by design:")
+        rows = [
+            (duration(each["end"] - each["start"]), f"{_some(each['threads'])}: {_doing(each)}")
+            for each in routine
+        ]
+        for lines in wrapped_table(rows, ">"):
+            yield from lines
     if more := answer["stuck_count"] - len(answer["stuck"]):
-        yield f"and {more} more; --limit shows them"
+        yield f"and {more} more; raise --limit to see them"
+    if queued := answer["queued_tasks"]:
+        yield from (
+            "",
+            f"Queued for an asyncio Lock or Semaphore: {count(queued, 'task')}. See `stackreel tasks`.",
+        )
 
 
 def _deadlock(deadlock: dict[str, Any]) -> Iterator[str]:
@@ -53,7 +82,8 @@ def _deadlock(deadlock: dict[str, Any]) -> Iterator[str]:
     rows = [
         (
             each["thread"],
-            _holds(each["holds"]) + _wants(each["wants"]),
+            _holds(each["holds"])
+            + _wants(each["wants"], each["holds"]["lock"] * (len(deadlock["cycle"]) > 1)),
             f"{each['function']}  {location(each['file'], each['line'])}",
         )
         for each in deadlock["cycle"]
@@ -76,24 +106,33 @@ def _holds(held: dict[str, Any]) -> str:
     return "" if held["kind"] in ("join", "Future") else f"holds {lock_label(held)}, "
 
 
-def _wants(wanted: dict[str, Any]) -> str:
+def _wants(wanted: dict[str, Any], namesake: str = "") -> str:
     if wanted["kind"] == "join":
         return f"joins {wanted['thread']}"
     if wanted["kind"] == "Future":
         return f"waits for a result from {wanted['thread']}"
-    return f"wants {lock_label(wanted)}"
+    return f"wants {'another ' * (namesake == wanted['lock'] != '')}{lock_label(wanted)}"
 
 
 def _stuck(stuck: dict[str, Any]) -> Iterator[str]:
     length = duration(stuck["end"] - stuck["start"])
     when = f"for {length} so far" if stuck["ongoing"] else f"for {length} from {clock(stuck['start'])}"
     yield f"{_some(stuck['threads'])} in pid {stuck['pid']} ({stuck['service']}), {when}"
-    what = doing(stuck["activity"], stuck["call"])
-    if stuck["activity"] == "lock" and stuck["kind"]:
-        what = f"waiting for {lock_label(stuck)}" if stuck["kind"] != "join" else "joining a thread"
-    yield f"  {what}{', with a timeout,' if stuck['timed'] else ''} in {culprit(stuck)}"
+    yield f"  {_doing(stuck)}"
     if stuck["contention"]:
         yield from (f"  {line}" for line in holder_lines(stuck["holder"]))
+
+
+def _doing(stuck: dict[str, Any]) -> str:
+    what = doing(stuck["activity"], stuck["call"])
+    if stuck["activity"] == "idle":
+        what = "waiting on an empty queue"
+    elif stuck["kind"] == "join":
+        what = "joining a thread"
+    elif stuck["kind"]:
+        kind = f"{stuck['kind']} " * bool(stuck["lock"] and not stuck["contention"])
+        what = f"waiting for {kind}{lock_label(stuck)}"
+    return f"{what}{', with a timeout,' if stuck['timed'] else ''} in {culprit(stuck)}"
 
 
 def _some(names: list[str]) -> str:

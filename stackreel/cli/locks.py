@@ -11,6 +11,9 @@ from stackreel.cli.select import Select, query_options, show
 from stackreel.cli.terminal import clock, count, culprit, doing, duration, estimate, location, table
 from stackreel.daemon.query.selection import SECOND
 
+UNKNOWN_HOLDERS = (
+    "A Lock shows its holder only inside `with`; `stackreel trace start --locks` sees later ones."
+)
 _LINES_SHOWN = 3  # of one episode's waiters
 
 
@@ -57,6 +60,8 @@ def _sampled(answer: dict[str, Any]) -> Iterator[str]:
     for episode in episodes:
         yield ""
         yield from _episode(episode, answer["coverage"]["processes"] > 1)
+    if not (answer["exact"] or all(episode["holder"] for episode in episodes)):
+        yield from ("", UNKNOWN_HOLDERS)
     if answer["episode_count"] > len(episodes):
         yield ""
         yield f"all {count(answer['episode_count'], 'episode')}, by lock:"

@@ -50,7 +50,7 @@ def _render(answer: dict[str, Any], chains: bool) -> Iterator[str]:
             yield f"      the oldest is {group['oldest']}"
             yield from (f"      {name}  {location(file, number)}" for name, file, number in group["stack"])
     if more := answer["group_count"] - len(groups):
-        yield f"and {count(more, 'smaller group')}; --limit shows them"
+        yield f"and {count(more, 'smaller group')}; raise --limit to see them"
 
 
 def _trend(group: dict[str, Any]) -> str:

@@ -23,7 +23,7 @@ _DOING = {
     "gc": "collecting garbage",
     "runnable": "waiting for a CPU",
     "gil": "waiting for the GIL",
-    "lock": "waiting on a lock",
+    "lock": "waiting on a lock or condition",
     "io": "in I/O",
     "sleep": "asleep",
     "skipped": "not visited",

@@ -25,7 +25,8 @@ def _render(answer: dict[str, Any], select: Select) -> Iterator[str]:
     cores = answer["cpu"] / max(1, coverage["last"] - coverage["first"])
     yield f"CPU {duration(answer['cpu'])}, {cores:.2f} cores"
     yield ""
-    if not findings:
+    notable = [each for each in findings if not each["routine"]]
+    if not notable:
         yield "Nothing stands out: no stall, contention, long pause or slow call, and little CPU."
     several = len(coverage["services"]) > 1
     rows = [
@@ -38,12 +39,14 @@ def _render(answer: dict[str, Any], select: Select) -> Iterator[str]:
         )
         for each in findings
     ]
-    for lines in wrapped_table(rows, "<><<"):
+    for number, lines in enumerate(wrapped_table(rows, "<><<")):
+        if number == len(notable):
+            yield from ("", "Outside any known request, so perhaps by design:")
         yield from lines
     if answer["more"]:
-        yield f"and {answer['more']} more; -n shows them"
+        yield f"and {answer['more']} more; raise --limit to see them"
     yield ""
-    yield "next: " + shlex.join(["stackreel", *_next(findings, select)])
+    yield "next: " + shlex.join(["stackreel", *_next(notable or findings, select)])
 
 
 def _text(finding: dict[str, Any]) -> str:
