@@ -58,6 +58,7 @@ class Daemon:
         self.traces = Traces(self.recorder, settings.traces, f"{settings.storage.directory}/traces")
         self.agents = Agents(self.recorder, self.store, self.traces, self.meter)
         self.discovery = Discovery(self.recorder, settings.targets)
+        self.agents.on_newcomer = self._greet
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self.server = Server(lambda request: methods.answer(self, request), max(4, files - _RESERVED_FILES))
         self.server.admin_gid = group_id(settings.daemon.admin_group)
@@ -151,6 +152,16 @@ class Daemon:
             if len(selected.pids) == 1 and f"pid {selected.pids[0]}" in str(error) and not selected.trace:
                 await status.explain_absence(self, caller, selected.pids[0])
             raise
+
+    def _greet(self) -> None:
+        """A process that starts during a trace joins it now, and not after the next scan."""
+
+        async def find_and_assign() -> None:
+            await self.discovery.settle(TICK)
+            self.agents.assign()
+
+        self.agents.assign()
+        self.spawn(find_and_assign())
 
     def _tick(self, due: float) -> None:
         now = time.monotonic()

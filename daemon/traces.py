@@ -237,5 +237,7 @@ def _load(path: str) -> list[Trace]:
         return []
     now = Clock.now().wall
     for trace in traces:
-        trace.end = min(trace.end, max(trace.start, now))
+        if trace.end > now:
+            trace.end = max(trace.start, now)
+            trace.problems.append("the daemon ended during it, so it is cut short")
     return traces

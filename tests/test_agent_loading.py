@@ -102,6 +102,19 @@ def test_a_child_forked_during_a_trace_joins_it(targets, daemon):
     daemon.call("trace_stop", name=name)
 
 
+@pytest.mark.parametrize("version", ["3.12", "3.14"])
+def test_workers_of_multiprocessing_report_before_they_end(targets, daemon, version):
+    target = Traced(targets, daemon, version)
+    daemon.wait_for(target.pid)
+    name = daemon.json("trace", "start", "traced", "--duration", "99s", "--calls", "all")["name"]
+    target.play("work_in_children")
+    assert not [each for each in daemon.call("trace_stop", name=name)["problems"] if "went away" in each]
+    assert counts(daemon, name)["leaf"] == 300
+    shown = daemon.run("top", "--trace", name, "-n", "0").stdout
+    assert "processes joined later" in shown
+    assert "Agent." not in shown.partition("from samples")[0]
+
+
 def test_it_finds_a_daemon_that_starts_or_restarts_later(targets, tmp_path):
     with running_daemon(tmp_path, start=False) as daemon:
         target = Traced(targets, daemon)

@@ -5,7 +5,7 @@ import os
 import signal
 
 import pytest
-from agents import WITH_AGENT, Traced, calls_in, counts, line_of, top
+from agents import SCRIPT, WITH_AGENT, Traced, calls_in, counts, line_of, top
 from daemons import refusal, running_daemon, stackreel
 from support import wait_until
 
@@ -37,6 +37,28 @@ def test_counts_equal_cprofiles(targets, daemon, version):
     assert counts(daemon, name, thread="brief") == {"brief": 30, "leaf": 30}
     assert target.play("instrumented") == []
     assert target.play("tools") == [None] * 6
+
+
+@pytest.mark.parametrize("version", ["3.12", "3.13", "3.15"])
+@pytest.mark.parametrize("options", [{"calls": "all"}, {"calls": "long"}, {"locks": True}], ids=str)
+def test_a_program_that_reaches_the_recursion_limit(targets, daemon, version, options):
+    target = Traced(targets, daemon, version)
+    with target.trace(**options) as name:
+        assert target.play("overflow") == [[str(SCRIPT)], True]
+    if mode := options.get("calls"):
+        rows = calls_in(top(daemon, name))
+        assert (rows["doze"]["calls"], rows["doze"]["at_least"]) == (5, False)
+        assert rows["doze"]["total"] >= 250_000
+        assert mode == "long" or rows["leaf"]["calls"] == 5000
+
+
+def test_a_long_call_from_before_the_trace_counts_once(target, daemon):
+    with target.trace(calls="long") as name:
+        wait_until(lambda: "converse" in calls_in(top(daemon, name)))
+        target.play("handler")
+    answer = top(daemon, name)
+    (session,) = answer["exact"]["sessions"]
+    assert calls_in(answer)["converse"]["total"] <= session["end"] - session["start"] + 1
 
 
 def test_calls_that_were_on_the_stack_are_lower_bounds(target, daemon):

@@ -62,6 +62,7 @@ class _Tie:
 class Agents:
     def __init__(self, recorder: Recorder, store: Store, traces: Traces, meter: Meter) -> None:
         self.peers = Peers(self._on_message, self._on_closed)
+        self.on_newcomer: Callable[[], None] = self.assign  # an agent has connected during a trace
         self._recorder, self._store, self._traces, self._meter = recorder, store, traces, meter
         self._outlet = Outlet(recorder, store, self._on_taken)
         self._orders: dict[Trace, _Order] = {}
@@ -117,10 +118,13 @@ class Agents:
         if sessions:
             await self._ask(wire.FLUSH, sessions, _FLUSH_SECONDS)
 
-    def tick(self) -> None:
-        now = time.monotonic()
+    def assign(self) -> None:
         for order in self._orders.values():
             self._assign(order)
+
+    def tick(self) -> None:
+        now = time.monotonic()
+        self.assign()
         for session, tie in list(self._ties.items()):
             if tie.stopped_at is None:
                 if tie.watched.key not in self._recorder.processes or not tie.order.trace.covers(tie.watched):
@@ -224,8 +228,8 @@ class Agents:
 
     def _on_message(self, peer: Peer, message: wire.Message) -> None:
         if message.kind == wire.HELLO:
-            for order in self._orders.values():
-                self._assign(order)
+            if self._orders:
+                self.on_newcomer()
             return
         session = self._by_number.get(message.session)
         if not session or self._ties[session].peer is not peer:
@@ -270,7 +274,8 @@ class Agents:
         tie, state = self._ties[session], session.state
         problem = state.problem
         if state.dropped and not problem:
-            problem = f"dropped {state.dropped:,} events that could not be sent in time; {_NARROW}"
+            what = "holds and waits" if state.mode == wire.LOCKING else "calls"
+            problem = f"dropped {state.dropped:,} {what} that came too fast or too deep; {_NARROW}"
         if problem and len(tie.order.problems) < _MAX_PROBLEMS:
             tie.order.problems[tie.watched.pid] = f"({state.mode}): {problem}"
             _publish(tie.order)
@@ -293,7 +298,7 @@ def _summarize(reasons: dict[int, str]) -> list[str]:
 
 
 def _and_more(others: Iterable[int]) -> str:
-    return f" (like {count} more)" if (count := len(list(others))) else ""
+    return f" (and {count} more)" if (count := len(list(others))) else ""
 
 
 async def _until(condition: Callable[[], bool], seconds: float) -> None:

@@ -21,11 +21,12 @@ CAPACITY = 8000  # values; 64 kB once packed
 PATIENCE = 1.0  # seconds that a full buffer waits for another thread to finish emptying its own
 AGENT_ROOT = "_run_agent_thread"  # the function at the root of the agent's thread
 
+_ROOM = 20  # frames that emptying a buffer may need
 _LOADING_THREAD = get_ident()  # the main one, in a program that does not use `threading`
 
 
 class Buffer:
-    __slots__ = "alive events greenlet hidden mine name requests sequence tid token".split()  # noqa: SIM905
+    __slots__ = "alive events greenlet hidden mine name requests sequence stumbles tid token".split()  # noqa: SIM905
 
     def __init__(self, tid: int, name: str) -> None:
         self.tid = tid
@@ -33,6 +34,7 @@ class Buffer:
         self.hidden = False
         self.events: list[float] = []
         self.sequence = 0  # of the last batch
+        self.stumbles = 0  # events that any thread had lost by its last checkpoint
         self.greenlet = 0  # the id of the one that ran last
         self.requests: list[Any] = []  # locks asked for and not yet had
         self.alive: Callable[[], object] = bool
@@ -78,6 +80,7 @@ class Buffers:
             buffer.events.clear()
             return
         try:
+            _descend(_ROOM)  # before any event is taken out
             if not link.lock.acquire(timeout=PATIENCE):
                 self._lose(buffer)
             elif self.link:
@@ -117,6 +120,11 @@ class Buffers:
         self.all.clear()
         # Without cycles, all of this is freed at once, even if the program has turned the collector off.
         del self._keep, self._lose
+
+
+def _descend(frames: int) -> None:
+    if frames:
+        _descend(frames - 1)
 
 
 def _known_threads() -> dict[int, Any]:

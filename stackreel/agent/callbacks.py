@@ -38,6 +38,9 @@ hot: list[float]
 mine: Callable[[], object]
 has_gil: bool
 due: float  # when to ask next whether a buffer is full; its length would be an int to allocate
+# Near the recursion limit a callback can call nothing. These count such events, and the entries among them.
+stumbles: int
+unseen: int
 
 _LOOK_EVERY = 0.0004  # seconds, in which no buffer outgrows a message
 
@@ -59,57 +62,77 @@ def look(events: list[float], now: float) -> None:
 
 
 def enter(code: CodeType, offset: int) -> object:
+    global mine, stumbles, unseen
     try:
         known, mark = by_name[code.co_qualname]
     except KeyError:
         known = None
-    if known is not code and not (mark := find(code)):
-        return DISABLE
-    events = hot
-    if not mine():
-        events = claim(True)
-    events.append(mark - clock_gettime(CLOCK_MONOTONIC))
+    try:
+        if known is not code and not (mark := find(code)):
+            return DISABLE
+        events = hot
+        if not mine():
+            events = claim(True)
+        events.append(mark - clock_gettime(CLOCK_MONOTONIC))
+    except RecursionError:
+        mine, stumbles, unseen = bool, stumbles + 1, unseen + 1
     return None
 
 
 def leave(code: CodeType, offset: int, value: object) -> None:
-    events = hot
-    if not mine():
-        events = claim(False)
-    events.append(now := clock_gettime(CLOCK_MONOTONIC))
-    if now > due:
-        look(events, now)
+    global mine, stumbles
+    try:
+        events = hot
+        if not mine():
+            events = claim(False)
+        events.append(now := clock_gettime(CLOCK_MONOTONIC))
+        if now > due:
+            look(events, now)
+    except RecursionError:
+        mine, stumbles = bool, stumbles + 1
 
 
 def leave_by_name(code: CodeType, offset: int, value: object) -> object:
     """For traces that mute functions, whose calls may then be left with an entry and no exit."""
+    global mine, stumbles
     try:
         known, mark = by_name[code.co_qualname]
     except KeyError:
         known = None
-    if known is not code and not (mark := find(code)):
-        return DISABLE
-    events = hot
-    if not mine():
-        events = claim(False)
-    events += (mark - origin) * scale, (now := clock_gettime(CLOCK_MONOTONIC))
-    if now > due:
-        look(events, now)
+    try:
+        if known is not code and not (mark := find(code)):
+            return DISABLE
+        events = hot
+        if not mine():
+            events = claim(False)
+        events += (mark - origin) * scale, (now := clock_gettime(CLOCK_MONOTONIC))
+        if now > due:
+            look(events, now)
+    except RecursionError:
+        mine, stumbles = bool, stumbles + 1
     return None
 
 
 # The next two cannot be disabled.
 def throw(code: CodeType, offset: int, error: object) -> None:
-    if marks.get(id(code)) not in silent and (mark := find(code)):
-        claim(True).append(mark - clock_gettime(CLOCK_MONOTONIC))
+    global mine, stumbles, unseen
+    try:
+        if marks.get(id(code)) not in silent and (mark := find(code)):
+            claim(True).append(mark - clock_gettime(CLOCK_MONOTONIC))
+    except RecursionError:
+        mine, stumbles, unseen = bool, stumbles + 1, unseen + 1
 
 
 def unwind(code: CodeType, offset: int, error: object) -> None:
     """Names its method, since a signal handler may have raised in a callback before or after its event."""
-    if marks.get(id(code)) not in silent and (mark := find(code)):
-        events = claim(False)
-        events += (mark - origin) * scale, (now := clock_gettime(CLOCK_MONOTONIC))
-        look(events, now)
+    global mine, stumbles
+    try:
+        if marks.get(id(code)) not in silent and (mark := find(code)):
+            events = claim(False)
+            events += (mark - origin) * scale, (now := clock_gettime(CLOCK_MONOTONIC))
+            look(events, now)
+    except RecursionError:
+        mine, stumbles = bool, stumbles + 1
 
 
 _INERT = {
@@ -124,7 +147,7 @@ _INERT = {
 
 def copy_functions(**names: object) -> dict[str, Any]:
     """Returns the new globals. Code is specialized to the globals that it meets, so it is copied too."""
-    namespace = globals() | {"hot": [], "mine": bool, "due": 0.0} | names
+    namespace = globals() | {"hot": [], "mine": bool, "due": 0.0, "stumbles": 0, "unseen": 0} | names
     for function in (claim, look, enter, leave, leave_by_name, throw, unwind):
         namespace[function.__name__] = FunctionType(function.__code__.replace(), namespace)
     return namespace

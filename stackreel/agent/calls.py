@@ -45,6 +45,7 @@ class CallTracer:
         self._filter = Filter(session.filters)
         self._muted = {0.0}  # marks; 0 is that of code that is not traced
         self._scale = -NAME_UNIT / session.span
+        self._unseen = 0  # calls, as far as the session has counted them
         self._by_name: dict[str, tuple[CodeType, float]] = {}
         self._buffers = Buffers(self._keep, self._lose)
         self._buffers.link = session.link
@@ -83,6 +84,8 @@ class CallTracer:
         self._idle_stacks = self._read_stacks() if self._has_gil else {}
 
     def flush(self, session: Session, now: float, urgent: bool, dump: bool) -> bool:
+        unseen = self._hot_code["unseen"]
+        session.dropped, self._unseen = session.dropped + unseen - self._unseen, unseen
         idle, self._idle_stacks = self._idle_stacks, {}
         for tid in idle and idle.keys() - {buffer.tid for buffer in self._buffers.all.copy()}:
             self._keeper.keep(idle[tid], idle[tid].events)
@@ -108,7 +111,9 @@ class CallTracer:
             module = (frame or sys._getframe(2)).f_globals.get("__name__")
             module = module if type(module) is str else ""
             mark = 0.0
-            if self._filter.wants(module, code.co_filename, code.co_qualname):
+            if not module.startswith(f"{__package__}.") and self._filter.wants(
+                module, code.co_filename, code.co_qualname
+            ):
                 named = code.co_qualname, code.co_filename, code.co_firstlineno, module
                 mark = self._mark(self._table.number(*named))
             self._tool.note(code, mark, self._local_events if mark else 0)
@@ -133,12 +138,13 @@ class CallTracer:
             # With no event so far, whatever is on the stack has been there since the start.
             buffer, time = self._buffers.create(), self._session.started
         else:
-            if buffer.mine():
+            if buffer.mine() and buffer.stumbles == self._hot_code["stumbles"]:
                 return buffer
             time = monotonic()
             buffer.name = thread_name(get_ident(), buffer.tid) or buffer.name
         frame = sys._getframe(3)
         events = [] if buffer.hidden else self._checkpoint(frame, entering, time)
+        buffer.stumbles = self._hot_code["stumbles"]
         if self._greenlet is None:
             buffer.mine = buffer.token._is_owned
         else:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from .locks import LockWatcher
 
 TICK_SECONDS = 0.25  # between flushes while a trace runs
-FIRST_TICK = 0.004  # they double from this, so that `long` soon learns what to mute
+FIRST_TICK = 0.004  # they double from this: `long` learns early, and a brief process loses little
 EXIT_PATIENCE = 0.5  # seconds without the daemon reading, after which an exiting program goes on
 
 
@@ -121,8 +121,7 @@ class Control:
             session.tell(wire.ENDED, text=str(error), values=[monotonic()])
             return
         self._sessions[session.id] = session, tracer
-        if session.mode == wire.LONG:
-            self._next_tick, self._tick = 0.0, FIRST_TICK
+        self._next_tick, self._tick = 0.0, FIRST_TICK
         session.tell(wire.STARTED, values=[session.started])
 
     def _lock_watcher(self) -> LockWatcher:

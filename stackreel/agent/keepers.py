@@ -110,14 +110,15 @@ class LongCalls(AllCalls):
         super().__init__(session, table)
         self._mute = mute
         self._muted: set[float] = set()
-        self._replays: dict[Buffer, tuple[Replay, int]] = {}  # with the number of the next batch
-        self._reported: dict[Buffer, tuple[object, float]] = {}  # the innermost slow open call, and when
+        # By thread, whose first buffer may only stand in for its own, with the number of the next batch.
+        self._replays: dict[int, tuple[Buffer, Replay, int]] = {}
+        self._reported: dict[int, tuple[object, float]] = {}  # the innermost slow open call, and when
         self._tally: dict[float, list[float]] = {}  # calls and seconds, by method
         self._tallied_since = self._credited_at = session.started
         self._credit = float(FREE_BURST)
 
     def keep(self, buffer: Buffer, events: Sequence[float]) -> None:
-        replay, expected = self._replays.pop(buffer, (None, 0))
+        _, replay, expected = self._replays.pop(buffer.tid, (None, None, 0))
         if replay is None or expected != buffer.sequence:
             replay = Replay(self._muted)
         try:
@@ -125,7 +126,7 @@ class LongCalls(AllCalls):
         except ValueError:  # the process was stopped for so long that its entries' times overflowed
             self.session.dropped += count_entries(wire.pack_values(events))
             return
-        self._replays[buffer] = replay, buffer.sequence + 1
+        self._replays[buffer.tid] = buffer, replay, buffer.sequence + 1
         slow: list[float] = []
         tally, threshold = self._tally, self.session.threshold
         for method, flags, start, end, _ in calls:
@@ -140,19 +141,19 @@ class LongCalls(AllCalls):
         self._charge(len(calls))
 
     def retire(self, buffer: Buffer) -> None:
-        self._replays.pop(buffer, None)
-        self._reported.pop(buffer, None)
+        self._replays.pop(buffer.tid, None)
+        self._reported.pop(buffer.tid, None)
 
     def report(self, now: float, urgent: bool, dump: bool) -> bool:
-        for buffer, (replay, _) in self._replays.items():
+        for buffer, replay, _ in self._replays.values():
             slow = [
                 call
                 for call in replay.stack
                 if now - call[2] >= self.session.threshold and call[0] not in self._muted
             ]
-            innermost, when = self._reported.get(buffer, (None, 0.0))
+            innermost, when = self._reported.get(buffer.tid, (None, 0.0))
             if slow and (urgent or slow[-1] is not innermost or now - when >= RESTATE_SECONDS):
-                self._reported[buffer] = slow[-1], now
+                self._reported[buffer.tid] = slow[-1], now
                 rows: list[float] = []
                 for method, flags, start, _ in reversed(slow):
                     rows += method, flags | wire.UNFINISHED, start, now

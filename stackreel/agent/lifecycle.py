@@ -36,7 +36,7 @@ class Agent:
         self._control = Control(*self._settings)
         self._tid = self._ident = 0
         self._stop = allocate_lock()  # held for as long as the thread is to run
-        self._paused = self._exited = False
+        self._paused = self._exited = self._ends_with_workers = False
         self._start()
         os.register_at_fork(before=self._pause, after_in_parent=self._resume, after_in_child=self._begin_anew)
         atexit.register(self._exit)
@@ -100,6 +100,17 @@ class Agent:
         if not self._exited:
             self._control = Control(*self._settings)
             self._start_after_fork()
+            if (util := sys.modules.get("multiprocessing.util")) and not self._ends_with_workers:
+                self._ends_with_workers = True
+                util.register_after_fork(
+                    self, lambda _: util.Finalize(None, self._end_worker, exitpriority=-999)
+                )
+
+    def _end_worker(self) -> None:
+        """A forked worker of `multiprocessing` leaves by `os._exit`, once its last thread has ended."""
+        threading = sys.modules["threading"]
+        if all(thread.daemon or thread.ident == get_ident() for thread in threading.enumerate()):
+            self._exit()
 
     def _start_after_fork(self) -> None:
         """Waits for the next instruction of the code that forked.

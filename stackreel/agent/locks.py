@@ -48,6 +48,8 @@ class LockWatcher:
         self._table = MethodTable()
         self._buffers = Buffers(self._keep, self._lose)
         self._ledger = Ledger(self._buffers)
+        # Events near the recursion limit, where a callback can call nothing. An error would skip a release.
+        self._unseen = 0
         self._open_rows_sent: dict[Session, float] = {}
         self.tool = Tool(
             {
@@ -62,12 +64,14 @@ class LockWatcher:
 
     def join(self, session: Session) -> None:
         self.mend()
+        self._count_unseen()
         self._buffers.sweep()
         self.sessions.append(session)
         self._buffers.link = session.link
 
     def flush(self, session: Session, now: float, urgent: bool, dump: bool) -> bool:
         self.mend()
+        self._count_unseen()
         self._ledger.forget_dead_locks()
         rows: dict[Buffer, list[float]] = {}
         if urgent or now - self._open_rows_sent.get(session, 0.0) >= OPEN_ROWS_EVERY:
@@ -111,49 +115,62 @@ class LockWatcher:
         self._shared = shared
 
     def _on_call(self, code: CodeType, offset: int, function: Any, first_argument: object) -> object:
-        sites = self._sites(code)
-        name, lock = method_and_object(function, first_argument)
-        if name not in METHODS:
-            return None if sites.is_lock_call.setdefault(offset, False) else DISABLE
-        # A site that calls some `__exit__` today may call a lock's tomorrow.
-        sites.is_lock_call[offset] = True
-        if not issubclass(type(lock), (Lock, RLock)):
+        try:
+            sites = self._sites(code)
+            name, lock = method_and_object(function, first_argument)
+            if name not in METHODS:
+                return None if sites.is_lock_call.setdefault(offset, False) else DISABLE
+            # A site that calls some `__exit__` today may call a lock's tomorrow.
+            sites.is_lock_call[offset] = True
+            if not issubclass(type(lock), (Lock, RLock)):
+                return None
+            frame = sys._getframe(1)
+            if name not in TAKES:
+                self._release(frame, lock, entirely=name == "_release_save")
+            elif (request := self._ask(frame, offset, lock)) and name.startswith("acquire"):
+                if offset not in sites.results:
+                    sites.results[offset] = valuestack.slot_of_call(frame, function)
+                request.result = sites.results[offset]
             return None
-        frame = sys._getframe(1)
-        if name not in TAKES:
-            self._release(frame, lock, entirely=name == "_release_save")
-        elif (request := self._ask(frame, offset, lock)) and name.startswith("acquire"):
-            if offset not in sites.results:
-                sites.results[offset] = valuestack.slot_of_call(frame, function)
-            request.result = sites.results[offset]
-        return None
+        except RecursionError:
+            self._unseen += 1
+            return None
 
     def _on_instruction(self, code: CodeType, offset: int) -> object:
-        sites = self._sites(code)
-        previous = sites.after.get(offset)
-        # A call that was under way when the watch began has not shown yet what it calls.
-        wanted = previous is not None and sites.is_lock_call.get(previous, True)
-        if wanted and (request := self._take_request(code, previous)):
-            buffer = self._buffer()
-            refused = request.result and valuestack.address_in(sys._getframe(1), request.result) == id(False)
-            self._ledger.answer(buffer, request, not refused, depth_of(request.account.lock()) or 1)
-        if offset in sites.enters:
-            if lock := managing_lock(frame := sys._getframe(1), sites.enters[offset]):
-                self._ask(frame, offset, lock)
+        try:
+            sites = self._sites(code)
+            previous = sites.after.get(offset)
+            # A call that was under way when the watch began has not shown yet what it calls.
+            wanted = previous is not None and sites.is_lock_call.get(previous, True)
+            if wanted and (request := self._take_request(code, previous)):
+                buffer = self._buffer()
+                refused = request.result and valuestack.address_in(sys._getframe(1), request.result) == id(
+                    False
+                )
+                self._ledger.answer(buffer, request, not refused, depth_of(request.account.lock()) or 1)
+            if offset in sites.enters:
+                if lock := managing_lock(frame := sys._getframe(1), sites.enters[offset]):
+                    self._ask(frame, offset, lock)
+                return None
+            if offset in sites.exits:
+                if lock := managing_lock(frame := sys._getframe(1), sites.exits[offset], leaving=True):
+                    self._release(frame, lock, entirely=False)
+                return None
+            return None if wanted else DISABLE
+        except RecursionError:
+            self._unseen += 1
             return None
-        if offset in sites.exits:
-            if lock := managing_lock(frame := sys._getframe(1), sites.exits[offset], leaving=True):
-                self._release(frame, lock, entirely=False)
-            return None
-        return None if wanted else DISABLE
 
     def _on_raise(self, code: CodeType, offset: int, error: BaseException) -> None:
         """A signal handler can raise while a thread waits for a lock, or inside the callbacks above."""
-        if (request := self._take_request(code, None)) and request.busy:
-            self._ledger.answer(self._buffer(), request, acquired=False, depth=0)
-        inner = error.__traceback__ and error.__traceback__.tb_next
-        if inner and inner.tb_frame.f_globals is globals():
-            self._finish_release(sys._getframe(1), inner.tb_frame)
+        try:
+            if (request := self._take_request(code, None)) and request.busy:
+                self._ledger.answer(self._buffer(), request, acquired=False, depth=0)
+            inner = error.__traceback__ and error.__traceback__.tb_next
+            if inner and inner.tb_frame.f_globals is globals():
+                self._finish_release(sys._getframe(1), inner.tb_frame)
+        except RecursionError:
+            pass
 
     def _finish_release(self, frame: FrameType, callback: FrameType) -> None:
         """Python runs no signal handler on the way to a release. In our callback one ran, and raised."""
@@ -260,6 +277,11 @@ class LockWatcher:
             except BaseException:  # from a signal handler, most likely
                 session.dropped += count // wire.LOCK_FIELDS
                 raise
+
+    def _count_unseen(self) -> None:
+        unseen, self._unseen = self._unseen, 0
+        for session in self.sessions:
+            session.dropped += unseen
 
     def _lose(self, buffer: Buffer) -> None:
         for session in self.sessions:

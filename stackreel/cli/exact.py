@@ -8,6 +8,7 @@ from stackreel.cli.terminal import clock, count, culprit, duration, location, ta
 
 Answer = dict[str, Any]
 _NOTES_SHOWN = 5
+_LATE = 50_000  # microseconds
 _WAITS_OF_A_LINE = 2
 
 
@@ -25,6 +26,9 @@ def session_lines(sessions: list[Answer]) -> Iterator[str]:
         processes = count(len({session["pid"] for session in same}), "process")
         span = f"{clock(min(each['start'] for each in same))} to {clock(max(each['end'] for each in same))}"
         yield f"exact, from trace {name}: {' '.join([what, *same[0]['filters']])}; {processes}, {span}"
+        first = min(each["start"] for each in same)
+        if late := {each["pid"] for each in same if each["start"] > first + _LATE}:
+            yield f"{count(len(late), 'process')} joined later; what they did before that is missing"
     notes = [f"pid {session['pid']}: {note}" for session in sessions for note in _notes(session)]
     yield from notes[:_NOTES_SHOWN]
     if len(notes) > _NOTES_SHOWN:
@@ -38,7 +42,7 @@ def _notes(session: Answer) -> Iterator[str]:
         yield session["problem"]
     if session["dropped"]:
         what = "hold or wait" if session["mode"] == "locks" else "call"
-        yield f"dropped {count(session['dropped'], what)} that could not be sent in time"
+        yield f"dropped {count(session['dropped'], what)} that came too fast or too deep"
     if session["damaged"]:
         yield f"damaged batches left out: {session['damaged']:,}"
     for name in session["overlapped"]:
@@ -49,17 +53,14 @@ def _precise(microseconds: float) -> str:
     return f"{microseconds:.1f} µs" if microseconds < 9.95 else duration(microseconds)
 
 
-def call_lines(exact: Answer | None) -> Iterator[str]:
-    if not exact:
-        return
-    yield ""
+def call_lines(exact: Answer) -> Iterator[str]:
     yield from session_lines(exact["sessions"])
     rows = [
         (
             f"{row['calls']:,}",
             "-" if row["self"] is None else duration(row["self"]),
             "≥" * row["at_least"] + duration(row["total"]),
-            _precise(row["total"] / row["calls"]) if row["calls"] else "-",
+            "≥" * row["at_least"] + _precise(row["total"] / row["calls"]) if row["calls"] else "-",
             duration(row["longest"]),
             row["name"],
             location(row["file"], row["line"]),

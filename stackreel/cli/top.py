@@ -96,8 +96,10 @@ def _follow(ask: Callable[[], dict[str, Any]], as_json: bool) -> None:
 
 
 def render(answer: dict[str, Any]) -> Iterator[str]:
+    if answer["exact"]:
+        yield from call_lines(answer["exact"])
+        yield from ("", "from samples, which also see the tracer at work:")
     yield from _sampled(answer)
-    yield from call_lines(answer["exact"])
 
 
 def _sampled(answer: dict[str, Any]) -> Iterator[str]:

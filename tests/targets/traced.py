@@ -5,12 +5,14 @@ import contextlib
 import cProfile
 import gc
 import json
+import multiprocessing
 import os
 import queue
 import signal
 import sys
 import threading
 import time
+import traceback
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -95,12 +97,17 @@ def threaded():
 def counted():
     """cProfile watches the same calls as the agent."""
     profile = cProfile.Profile(builtins=False)
-    profile.runcall(threaded)
+    profile.runcall(cushioned, 30)
     return {
         entry.code.co_qualname: entry.callcount
         for entry in profile.getstats()
-        if getattr(entry.code, "co_filename", "") == __file__
+        if getattr(entry.code, "co_filename", "") == __file__ and entry.code is not cushioned.__code__
     }
+
+
+def cushioned(depth):
+    """cProfile has one stack for all threads, and counts twice what another thread leaves at its bottom."""
+    return cushioned(depth - 1) if depth else threaded()
 
 
 def brief():
@@ -337,6 +344,42 @@ def fork():
         os.wait()
         os._exit(0)
     return os.getpid()
+
+
+def work_in_children():
+    for _ in range(3):
+        child = multiprocessing.get_context("fork").Process(target=work_once_traced)
+        child.start()
+        child.join()
+
+
+def work_once_traced():
+    while "stackreel" not in tools():
+        time.sleep(0.01)
+    time.sleep(0.1)  # the id is taken a moment before events begin
+    flood(100)
+
+
+def bottomless(lock):
+    with lock:
+        bottomless(lock)
+
+
+def overflow():
+    """Returns the files in the tracebacks, and whether the lock was left free."""
+    lock, files = threading.RLock(), set()
+    for _ in range(5):
+        flood(1000)
+        try:
+            bottomless(lock)
+        except RecursionError as error:
+            files |= {frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)}
+        doze()
+    return sorted(files), not lock._is_owned()
+
+
+def doze():
+    time.sleep(0.05)
 
 
 def close_everything():
