@@ -32,6 +32,8 @@ PROVED = {
     "bare_rlock": ("RLock", "BARE_REENTRANT"),
 }
 UNPROVED = ["bare", "let_go", "unlocked", "helper", "argument", "method", "step"]
+UNPROVED += ["relaxed", "alias", "late", "hopeful"]
+GUARDS = {"guard": "guard-holder", "outer_guard": "guards-holder", "inner_guard": "guards-holder"}
 CONDITIONS = {
     "Event": ("Event", "READY"),
     "Semaphore": ("Semaphore", "SLOTS"),
@@ -61,7 +63,9 @@ def scenes(request, daemon):
         def settled():
             answer = daemon.query("locks", {"limit": 100}, pids=[process.pid])
             episodes = by_scene(answer)
-            held = all(episodes.get(scene, {}).get("holder") for scene in [*PROVED, "orphaned", "shared"])
+            held = all(
+                episodes.get(scene, {}).get("holder") for scene in [*PROVED, *GUARDS, "orphaned", "shared"]
+            )
             told = {line["kind"] for line in answer["lines"]} >= CONDITIONS.keys()
             return held and told and episodes.keys() >= set(UNPROVED) and answer
 
@@ -87,6 +91,12 @@ def test_waiter_lock_and_holder_are_named(scenes):
     assert "secret" not in str(scenes[1])
 
 
+def test_acquire_with_try_and_finally_proves_a_holder(scenes):
+    for scene, thread in GUARDS.items():
+        holder = by_scene(scenes[1])[scene]["holder"]
+        assert (holder["thread"], holder["took"]["line"]) == (thread, LINES[f"took {scene}"])
+
+
 def test_a_holder_in_another_process(scenes):
     episode = by_scene(scenes[1])["shared"]
     assert (episode["kind"], episode["lock"]) == ("multiprocessing.Lock", "SHARED")
@@ -106,7 +116,7 @@ def test_conditions_are_not_contention(scenes):
         line = lines[LINES[f"wait {scene}"]]
         assert (line["kind"], line["lock"], line["contention"]) == (*what, False)
     assert lines[LINES["wait plain"]]["contention"] is True
-    assert by_scene(scenes[1]).keys() == {*PROVED, *UNPROVED, "orphaned", "shared"}
+    assert by_scene(scenes[1]).keys() == {*PROVED, *GUARDS, *UNPROVED, "orphaned", "shared"}
 
 
 def test_slow_holders_are_stuck_and_no_deadlock(scenes, daemon):

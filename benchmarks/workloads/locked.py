@@ -15,7 +15,7 @@ import time
 
 LOG = os.open(os.environ["LOCK_LOG"], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 HEALTHY = os.environ.get("LOCK_PACE") == "healthy"
-RATES, STOCK, SESSION, BARE, OUTER, INNER = (threading.Lock() for _ in range(6))
+RATES, STOCK, SESSION, GUARDED, BARE, OUTER, INNER = (threading.Lock() for _ in range(7))
 CATALOG, CHANGED = threading.RLock(), threading.Condition(threading.Lock())
 shared = None
 
@@ -89,6 +89,17 @@ def condition():
             CHANGED.wait(0.02 if HEALTHY else 0.3)
 
 
+def guarded():
+    asked = time.time()
+    GUARDED.acquire()
+    got, took = time.time(), line() - 1
+    try:
+        work()
+        note("GUARDED", asked, got, took)
+    finally:
+        GUARDED.release()
+
+
 def bare():
     asked = time.time()
     BARE.acquire()
@@ -125,7 +136,7 @@ def fault(faults):
     chosen()
 
 
-FAULTS = [plain, try_inside_with, managed, reentrant, condition, bare] + [nested] * 3 * HEALTHY
+FAULTS = [plain, try_inside_with, managed, reentrant, condition, guarded, bare] + [nested] * 3 * HEALTHY
 
 
 def application(environ, start_response):

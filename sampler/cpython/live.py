@@ -11,6 +11,7 @@ from typing import NamedTuple
 from stackreel.sampler.cpython.bytecode import PRELUDE, SHIM
 from stackreel.sampler.cpython.code import Code, CodeCache, Site
 from stackreel.sampler.cpython.exceptions import Handler, decode_handlers, enclosing
+from stackreel.sampler.cpython.guards import Guard, Step, guards_around
 from stackreel.sampler.cpython.objects import Objects, word_at
 from stackreel.sampler.linux.memory import Unreadable
 from stackreel.sampler.records import Frame
@@ -58,6 +59,7 @@ class LiveFrame:
 class WithBlock(NamedTuple):
     slot: int  # holds `__exit__`, bound; from 3.14 the manager, with the method in the slot below
     statement: Frame
+    guard: Guard | None = None  # in place of the slot, if it is a `try` that does the same
 
 
 def untagged(word: int) -> int:
@@ -168,25 +170,45 @@ class LiveFrames:
         return LiveFrame(self, site, address, data)
 
     def with_blocks(self, site: Site) -> list[WithBlock]:
-        """The `with` statements whose bodies an instruction is in."""
+        """The `with` statements whose bodies an instruction is in, and the guards."""
         if (blocks := self._blocks.get(site)) is None:
             if len(self._blocks) >= _MAX_CACHED:
                 self._blocks.clear()
             objects, code = self.objects, site.code
             table = objects.bytes(objects.memory.word(code.address + objects.layout.code_exceptiontable))
-            blocks = self._blocks[site] = [
+            handlers = decode_handlers(table[:_MAX_TABLE])
+            around = enclosing(handlers, site.unit)
+            blocks = [
                 WithBlock(
                     code.local_count + handler.depth - 1,
                     site.frame._replace(line=code.line_at(handler.target)),
                 )
-                for handler in enclosing(decode_handlers(table[:_MAX_TABLE]), site.unit)
+                for handler in around
                 if self._calls_exit(code, handler)
             ]
+            if around and "release" in self.used_names(code):
+                blocks += [
+                    WithBlock(-1, site.frame._replace(line=code.line_at(guard.taken_at)), guard)
+                    for guard in guards_around([*self._steps(code)], handlers, site.unit)
+                ]
+            self._blocks[site] = blocks
         return blocks
 
     def _calls_exit(self, code: Code, handler: Handler) -> bool:
         second = code.bytecode[2 * handler.target + 2 : 2 * handler.target + 3]
         return handler.lasti and second == bytes([self.objects.layout.opcodes["WITH_EXCEPT_START"]])
+
+    def guarded(self, frame: LiveFrame, guard: Guard) -> int:
+        """The object that the guard's names lead to now, or 0."""
+        objects, (variable, *attributes) = self.objects, guard.path
+        if guard.is_global:
+            value = objects.named_values(frame.globals).get(variable, 0)
+        else:
+            value = unwrap_cell(objects, frame.slot(self.local_names(frame.site.code).index(variable)))
+        for name in attributes:
+            spaces = objects.namespaces(value) if value else []
+            value = next((parts[name] for _, parts in spaces if name in parts), 0)
+        return value
 
     def receivers(self, code: Code, method: str) -> set[str]:
         """The variables and attributes on which the code calls `method`, and "" for other expressions."""
@@ -195,21 +217,19 @@ class LiveFrames:
         if (found := self._receivers.get((code, method))) is None:
             if len(self._receivers) >= _MAX_CACHED:
                 self._receivers.clear()
-            loaded = ["", *self._loaded_names(code)]
+            loaded = ["", *(step.name for step in self._steps(code))]
             found = self._receivers[code, method] = {
                 a for a, b in itertools.pairwise(loaded) if b == method
             } or {""}
         return found
 
-    def _loaded_names(self, code: Code) -> Iterator[str]:
-        """For each instruction, the name whose value it leaves on top of the stack, or ""."""
+    def _steps(self, code: Code) -> Iterator[Step]:
         layout, bytecode = self.objects.layout, code.bytecode
-        opnames = {number: name for name, number in layout.opcodes.items()}
         unit = argument = 0
         while 2 * unit < len(bytecode):
             opcode = layout.base_opcodes[bytecode[2 * unit]]
-            opname, argument = opnames.get(opcode, ""), argument << 8 | bytecode[2 * unit + 1]
-            unit += 1 + layout.caches[opcode]
+            opname, argument = layout.opnames.get(opcode, ""), argument << 8 | bytecode[2 * unit + 1]
+            here, unit = unit, unit + 1 + layout.caches[opcode]
             if opname == "EXTENDED_ARG":
                 continue
             names: list[str] = []
@@ -219,7 +239,7 @@ class LiveFrames:
             elif "LOAD_FAST" in opname or opname == "LOAD_DEREF":
                 names = self.local_names(code)
                 argument &= 15 if opname.count("_FAST") == 2 else -1
-            yield names[argument] if argument < len(names) else ""
+            yield Step(here, opname, names[argument] if argument < len(names) else "")
             argument = 0
 
     def used_names(self, code: Code) -> list[str]:

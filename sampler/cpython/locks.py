@@ -5,7 +5,7 @@ lock's first field points. Later a waiter parks on a semaphore on its own C stac
 of the lock's first field (`struct wait_entry` in Python/parking_lot.c).
 
 A thread inside `with lock:` keeps the lock's `__exit__` on its value stack, which is the only trace that
-a plain Lock's holder leaves.
+a plain Lock's holder leaves. guards.py has the other proof.
 """
 
 import contextlib
@@ -156,7 +156,7 @@ def semaphore_of(objects: Objects, lock: int) -> int:
 
 
 def held_locks(live: LiveFrames, frames: Sequence[LiveFrame]) -> list[Held]:
-    """The locks that a thread took with `with`, less any that it may have let go of inside the block."""
+    """The locks that a thread took with `with` or a guard, less any that it may have let go of since."""
     objects = live.objects
     found: list[Held] = []
     doubted: set[int] = set()
@@ -181,9 +181,14 @@ def _held_in(
     objects = live.objects
     own: list[Held] = []
     nested: list[Held] = []
+    guarded: set[tuple[str, int]] = set()
     for block in reversed(live.with_blocks(frame.site)):
         took = (*callers, block.statement)
-        method, manager = _manager(live, frame, block)
+        if block.guard:
+            method, manager = "", live.guarded(frame, block.guard)
+            guarded.add((block.guard.path[-1], manager))
+        else:
+            method, manager = _manager(live, frame, block)
         if method == _GENERATOR_MANAGER and nesting:
             if inner := live.suspended(objects.attribute(manager, "gen")):
                 nested += _held_in(live, inner, took, outer + own + nested, doubted, nesting - 1)
@@ -194,7 +199,8 @@ def _held_in(
             # A manager of the program's own may be one that lets go of a lock for the length of its block.
             doubted.update(_inner_locks(objects, objects.attributes(manager).values()))
     if held := outer + own + nested:
-        released = released_in(live, frame, any(each.took[-1].file == frame.site.code.file for each in held))
+        by_helpers = any(each.took[-1].file == frame.site.code.file for each in held)
+        released = released_in(live, frame, by_helpers, guarded)
         doubted.update(
             [each.lock for each in held] if ANYTHING in released else _inner_locks(objects, released)
         )

@@ -31,7 +31,10 @@ class _Reached(NamedTuple):
     owner: int = 0  # the object whose attribute it is
 
 
-def released_in(live: LiveFrames, frame: LiveFrame, by_helpers: bool) -> set[int]:
+def released_in(
+    live: LiveFrames, frame: LiveFrame, by_helpers: bool, guarded: set[tuple[str, int]]
+) -> set[int]:
+    """`guarded` are names, each with its object, whose release is known to be still ahead."""
     code = frame.site.code
     names = live.receivers(code, "release")
     by_helpers = by_helpers and not code.file.endswith(WRAPPER_FILES)
@@ -44,7 +47,8 @@ def released_in(live: LiveFrames, frame: LiveFrame, by_helpers: bool) -> set[int
     if not (names or by_helpers):
         return set()
     reached = _reach(live, code, frame.globals, known)
-    released = {ANYTHING} if "" in names else {each.value for each in reached if each.name in names}
+    named = {each.value for each in reached if each.name in names and each[:2] not in guarded}
+    released = {ANYTHING} if "" in names else named
     if by_helpers:
         indirect = {*_released_by_helpers(live, code, reached)}
         if not indirect:

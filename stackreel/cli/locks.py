@@ -11,9 +11,7 @@ from stackreel.cli.select import Select, query_options, show
 from stackreel.cli.terminal import clock, count, culprit, doing, duration, estimate, location, table
 from stackreel.daemon.query.selection import SECOND
 
-UNKNOWN_HOLDERS = (
-    "A Lock shows its holder only inside `with`; `stackreel trace start --locks` sees later ones."
-)
+UNKNOWN_HOLDERS = "A Lock's holder shows only in `with` or `try`; `stackreel trace start --locks` sees any."
 _LINES_SHOWN = 3  # of one episode's waiters
 
 

@@ -140,6 +140,72 @@ def hold_bare(lock):
     stay()
 
 
+GUARDED, OUTER_GUARD, ALIASED, RELAXED, HOPEFUL, INSIDE_OUT = (threading.Lock() for _ in range(6))
+
+
+class Account:
+    def __init__(self):
+        self.lock = threading.Lock()
+
+    def hold(self):
+        OUTER_GUARD.acquire()  # took outer_guard
+        try:
+            self.lock.acquire()  # took inner_guard
+            try:
+                with contextlib.suppress(KeyError):
+                    stay()
+            finally:
+                self.lock.release()
+        finally:
+            OUTER_GUARD.release()
+
+
+account = Account()
+
+
+def hold_guarded(lock):
+    lock.acquire()  # took guard
+    try:
+        return stay()
+    finally:
+        lock.release()
+
+
+def let_go_in_guard():
+    RELAXED.acquire()
+    try:
+        RELAXED.release()
+        stay()
+    finally:
+        RELAXED.release()
+
+
+def let_go_by_alias():
+    other = ALIASED
+    ALIASED.acquire()
+    try:
+        other.release()
+        stay()
+    finally:
+        ALIASED.release()
+
+
+def go_on_without():
+    HOPEFUL.acquire(False)
+    try:
+        stay()
+    finally:
+        HOPEFUL.release()
+
+
+def take_too_late():
+    try:
+        stay()
+        INSIDE_OUT.acquire()
+    finally:
+        INSIDE_OUT.release()
+
+
 def hold_spinning():
     with SPUN:  # took running
         inside.release()
@@ -293,12 +359,16 @@ class SlowImport:
         stay()
 
 
+def hold_shared(tell):
+    with SHARED:  # took shared
+        os.write(tell, b"!")
+        stay()
+
+
 def main():
     told, tell = os.pipe()
     if not (child := os.fork()):
-        with SHARED:  # took shared
-            os.write(tell, b"!")
-            stay()
+        hold_shared(tell)
     os.read(told, 1)
 
     sys.meta_path.append(SlowImport())
@@ -313,9 +383,19 @@ def main():
     start("let_go-former", let_go)
     start("unlocked-former", let_go_by_manager)
     start("beside-holder", hold_beside)
+    start("guard-holder", hold_guarded, GUARDED)
+    start("guards-holder", account.hold)
+    start("hopeful-holder", hold_bare, HOPEFUL)
+    start("hopeful-former", go_on_without)
+    guards = {"guard": GUARDED, "outer_guard": OUTER_GUARD, "inner_guard": account.lock, "hopeful": HOPEFUL}
+    for scene, lock in guards.items():
+        start(f"{scene}-waiter", wait_for, lock)
     start("harmless-step", run_under, threading.Lock(), time.monotonic)
     for scene, former, lock in [
         ("step", lambda: run_under(STEPPED, release_stepped), STEPPED),
+        ("relaxed", let_go_in_guard, RELAXED),
+        ("alias", let_go_by_alias, ALIASED),
+        ("late", take_too_late, INSIDE_OUT),
         ("helper", let_go_by_helper, HELPED),
         ("argument", let_go_by_argument, PASSED),
         ("method", cache.refill, cache.lock),
