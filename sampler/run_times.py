@@ -56,6 +56,10 @@ class RunTimes:
                     found += self.read(queue, clock, in_turn=True)
                     if clock == self._total:
                         return True
+            # Threads go on running meanwhile, and a stale clock would never be matched.
+            clock = time.clock_gettime_ns(self._process.cpu_clock) - self._unexplained
+            if clock == self._total:
+                return True
             # Some pools hand work to the latest to come, so the search closes in from both ends.
             ends = chain.from_iterable(zip_longest(*map(reversed, queues), *queues))
             found += self.read(dict.fromkeys(filter(None, ends)), clock)
