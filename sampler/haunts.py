@@ -10,7 +10,7 @@ from collections.abc import Callable
 from stackreel.sampler.cpython.code import Code
 from stackreel.sampler.cpython.copier import CHUNK, EXC_INFO, TOP, Copy
 from stackreel.sampler.cpython.interpreter import Interpreter
-from stackreel.sampler.cpython.walker import Placed, Walker
+from stackreel.sampler.cpython.walker import Walker
 from stackreel.sampler.linux.memory import pack_ranges
 from stackreel.sampler.linux.syscalls import Wait
 from stackreel.sampler.records import Frame
@@ -21,14 +21,13 @@ _SLEEP = (Frame("[time.sleep]"),)
 
 
 class Haunt:
-    """A stack, from where the thread's trunk ends."""
+    """A stack. Its tail is what comes after the thread's trunk."""
 
-    __slots__ = ("depth", "frames", "headers", "placed", "seen", "sleeps", "usual_wait")
+    __slots__ = ("depth", "frames", "headers", "placed", "seen", "sleeps", "tail", "usual_wait")
 
-    def __init__(
-        self, interpreter: Interpreter, data: bytes, placed: list[Placed], frames: list[Frame]
-    ) -> None:
-        self.placed, self.frames, self.depth = placed, frames, placed[-1][4]
+    def __init__(self, interpreter: Interpreter, data: bytes, walker: Walker, trunk_length: int) -> None:
+        self.placed, self.frames, placed = walker.placed[:], walker.frames[:], walker.placed[trunk_length:]
+        self.tail, self.depth = self.frames[self.placed[trunk_length - 1][4] :], placed[-1][4]
         site, _, at, stop, *_ = placed[-1]
         self.sleeps = interpreter.callees.at(site, data, at, stop, False) == _SLEEP
         callee = (at + site.callable_at, at + site.callable_at + 8) if self.sleeps else ()
@@ -78,7 +77,7 @@ class Haunts:
         if sum(map(len, self.by_top.values())) >= _MAX_HAUNTS or status[CHUNK] != self.chunk:
             self._forget()
         self.chunk, self.no_generator = status[CHUNK], aim.no_generator
-        haunt = Haunt(self._interpreter, data, placed[self.trunk_length :], walker.frames[self.trunk_depth :])
+        haunt = Haunt(self._interpreter, data, walker, self.trunk_length)
         self.by_top.setdefault(status[TOP], []).append(haunt)
         self._codes.update(frame[0].code for frame in placed)
         self.good_through = min(code.good_through for code in self._codes)

@@ -189,8 +189,8 @@ class Thread:
     ) -> None:
         """Starts a run for a new wait at a known stack."""
         assert self.walker
-        common, frames = haunts.trunk_depth, haunt.frames
-        kept = self.walker.jump(data, haunts.trunk_length, common, haunt.placed, frames)
+        common, frames = haunts.trunk_depth, haunt.tail
+        kept = self.walker.jump(data, haunts.trunk_length, common, haunt.placed, haunt.frames)
         self.state, self._depth, self.leaf = state, haunt.depth, frames[-1]
         if context_version != self._context_version:
             self._context_version, state = context_version, _variant(state, state[0], True)

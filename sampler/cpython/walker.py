@@ -49,6 +49,7 @@ class Walker:
     """One thread's stack. Each walk starts after the frames whose bytes have not changed since the last."""
 
     __slots__ = (
+        "_borrowed",
         "_data",
         "_entry",
         "_floor",
@@ -74,25 +75,28 @@ class Walker:
         self._good_through = FOREVER  # the earliest epoch at which the code of one of those expires
         self.placed: list[Placed] = []
         self.frames = list(below)
+        self._borrowed = False  # those two lists are not ours to change
         self.moved = False  # the last walk found a frame changed, if only in a variable
 
     def walk(self, copy: Copy, epoch: int, mode: int) -> tuple[int, int]:
         """Updates `frames`. Says how many were left alone, and how many show no sign of being new calls."""
         data, aim, status = copy
+        if self._borrowed:
+            self.placed, self.frames, self._borrowed = self.placed[:], self.frames[:], False
         placed, old_data = self.placed, self._data
         same = self._count_unchanged(data, status[TOP], epoch)
         common = placed[same - 1][4] if same else self._floor
         old, self._data = placed[same:], data
         del placed[same:], self.frames[common:]
         self._extend(data, aim, status, epoch, mode)
-        return common, self._count_kept(old, old_data, placed[same:], common)
+        return common, self._count_kept(old, old_data, placed[same:], 0, common)
 
     def jump(self, data: bytes, same: int, common: int, placed: list[Placed], frames: list[Frame]) -> int:
-        """Takes over what an earlier walk found after the first `same` frames. Returns `kept`."""
-        old, old_data, self._data = self.placed[same:], self._data, data
-        self.placed[same:], self.frames[common:] = placed, frames
+        """Takes over what an earlier walk found, whose first `same` frames are as now. Returns `kept`."""
+        old, old_data, self._data = self.placed, self._data, data
+        self.placed, self.frames, self._borrowed = placed, frames, True
         self._reusable = same
-        return self._count_kept(old, old_data, placed, common)
+        return self._count_kept(old, old_data, placed, same, common)
 
     def ends_at(self, top: int) -> bool:
         """Whether the stack is whole, lies in the data stack alone, and fills it up to `top`."""
@@ -101,9 +105,11 @@ class Walker:
     def begins_with(self, data: bytes, count: int) -> bool:
         return self._reusable >= count > 0 and self._data.startswith(data)
 
-    def _count_kept(self, old: list[Placed], old_data: bytes, new: list[Placed], kept: int) -> int:
+    def _count_kept(
+        self, old: list[Placed], old_data: bytes, new: list[Placed], index: int, kept: int
+    ) -> int:
         self.moved = True
-        for index in range(min(len(old), len(new))):
+        while index < len(old) and index < len(new):
             was, was_address, was_at, was_stop, _, _, _ = old[index]
             site, address, at, stop, depth, _, _ = new[index]
             if was.code is not site.code or was_address != address or site.unit < was.loop_start:
@@ -112,6 +118,7 @@ class Walker:
             # A frame does not change while it waits for its callee, so if it did, that call has ended.
             if was is not site or old_data[was_at:was_stop] != self._data[at:stop]:
                 return kept
+            index += 1
         self.moved = len(old) != len(new)
         return kept
 
