@@ -10,7 +10,16 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import WORKLOADS, Targets, find_python, print_row, running_daemon, share_of_a_core, start_shape
+from harness import (
+    WORKLOADS,
+    Targets,
+    find_python,
+    print_row,
+    running_daemon,
+    share_of_a_core,
+    start_shape,
+    unlimited,
+)
 
 
 def main() -> None:
@@ -21,6 +30,7 @@ def main() -> None:
     parser.add_argument("--settle", type=float, default=15, help="seconds")
     parser.add_argument("--seconds", type=float, default=20, help="of each row")
     parser.add_argument("--chunk", default="10m", help="a shorter one shows sooner what rotation leaves")
+    parser.add_argument("--rate", type=int, help="without a budget, since memory follows the rate")
     parser.add_argument("--rows", type=int, default=3)
     options = parser.parse_args()
 
@@ -30,7 +40,8 @@ def main() -> None:
             pids += start_shape(targets, Path(folder), "idle", options.version)
         if options.churn:
             targets.spawn(find_python(options.version), WORKLOADS / "churn.py")
-        with running_daemon(folder, storage=f'chunk_duration = "{options.chunk}"') as daemon:
+        settings = unlimited(options.rate) if options.rate else ""
+        with running_daemon(folder, settings, storage=f'chunk_duration = "{options.chunk}"') as daemon:
             daemon.wait_for(pids[-1])
             time.sleep(options.settle)
             print_row(
