@@ -48,7 +48,8 @@ def _render(answer: dict[str, Any]) -> Iterator[str]:
     for deadlock in answer["deadlocks"]:
         yield from _deadlock(deadlock)
     notable = [each for each in answer["stuck"] if not each["routine"]]
-    unproved = [each for each in notable if each["contention"] and not (each["holder"] or each["timed"])]
+    contended = [each for each in notable if each["contention"] and each["ongoing"]]
+    unproved = [each for each in contended if not (each["holder"] or each["timed"])]
     if unproved and not answer["deadlocks"]:
         yield "no deadlock is proved, but there may be one: not every holder is known"
     elif not answer["deadlocks"]:
