@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from stackreel.sampler.records import Frame, Kind, State
 
-_FULL_AT = 60_000  # entries, at about 130 bytes each
+_FULL_AT = 30_000  # entries, at about 130 bytes each
 
 
 class Tables:

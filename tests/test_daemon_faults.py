@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import re
 import resource
 import signal
 import socket
@@ -19,6 +20,12 @@ from stackreel.daemon.recorder import STUCK_TICKS
 
 NO_BUDGET = '[sampling]\ncpu_budget = "0%"'
 RESTLESS = "import time\nwhile True: time.sleep(0.001)"
+NEW_CHAINS = """
+import itertools, time
+for n in itertools.count():
+    links = "".join(f"def link_{n}_{depth}(): link_{n}_{depth + 1}()\\n" for depth in range(200))
+    exec(f"{links}def link_{n}_200(): time.sleep(0.05)\\nlink_{n}_0()", {"time": time})
+"""
 
 
 @pytest.fixture
@@ -70,6 +77,31 @@ def has_ended(pid):
         return ") Z " in Path(f"/proc/{pid}/stat").read_text()
     except OSError:
         return True
+
+
+def test_a_trace_that_a_kill_cut_short_says_so(tmp_path, target):
+    with running_daemon(tmp_path) as daemon:
+        daemon.wait_for(target.pid)
+        with daemon.client() as client:
+            client.start_trace(600, pids=[target.pid], name="cut")
+        began = time.monotonic()
+        wait_until(lambda: any(start > began for start, _ in sampled_spans(daemon.directory, target.pid)))
+        daemon.stop(signal.SIGKILL)
+        with daemon.start().client() as client:
+            (trace,) = client.traces()
+        assert trace["end"] <= time.time() * 1e6
+        assert "cut short" in trace["problems"][0]
+        assert daemon.query("folded", trace="cut", mode="wall")["text"]
+
+
+def test_endless_new_code_ends_chunks_early_and_loses_no_name(tmp_path, targets):
+    pid = targets.spawn(sys.executable, "-c", NEW_CHAINS).pid
+    with running_daemon(tmp_path, NO_BUDGET) as daemon:
+        wait_until(lambda: len(list(daemon.directory.glob("*/*.reel"))) >= 2, 60)
+        lines = daemon.query("folded", mode="wall", pids=[pid])["text"].splitlines()
+    chains = [links for line in lines if (links := re.findall(r"link_(\d+)_(\d+)", line))]
+    assert len(chains) > 30
+    assert all(links == [(links[0][0], str(depth)) for depth in range(len(links))] for links in chains)
 
 
 def test_a_killed_sampler_is_replaced(tmp_path, target):

@@ -1,6 +1,7 @@
 """The store's writer, closing and retention, on real files and with no sampler."""
 
 import os
+import random
 import shutil
 import threading
 import time
@@ -56,6 +57,17 @@ async def test_chunks_stand_alone_and_are_compressed_in_frames(store):
     assert closed.start < first[0][2] <= closed.end and still_open.end is None
     assert {os.stat(path).st_mode & 0o077 for path in (closed.path, still_open.path, closed.folder)} == {0}
     await store.close(5)
+
+
+async def test_what_does_not_compress_is_kept_beside_what_does(store):
+    paddings = [random.Random(1).randbytes(FRAME_SIZE), b"x" * FRAME_SIZE]
+    for number, padding in enumerate(paddings):
+        await drain(store, number, padding)
+    await store.close(5)
+    await close_ended(store)
+    ((closed, records),) = stored_chunks(store.settings.directory)
+    assert [record[2] for record in records if record[0] == "note"] == paddings
+    assert os.stat(closed.path).st_size < 1.01 * FRAME_SIZE
 
 
 def test_a_chunk_cut_at_any_byte_keeps_its_whole_blocks(tmp_path):
