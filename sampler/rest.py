@@ -29,12 +29,16 @@ class Rest:
         self._bell = bell
         self._alarms: dict[int, Alarm] = {}
         self._refused = False
+        self._missing: list[int] = []
         self.set_alarms: list[Alarm] = []
 
     def begin(self, tids: Collection[int]) -> None:
         """Sets an alarm on each thread, or on none. Only what is read afterwards is proved to stand."""
         self._drop(self._alarms.keys() - tids)
-        missing = [tid for tid in tids if tid not in self._alarms]
+        missing, before = [tid for tid in tids if tid not in self._alarms], self._missing
+        self._missing = missing
+        if missing and missing != before:  # an alarm costs too much for a thread that may soon end
+            return
         if self._refused or len(tids) > _MAX_THREADS or self._bell.alarms + len(missing) > _MAX_ALARMS:
             return
         try:
