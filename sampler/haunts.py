@@ -8,7 +8,7 @@ third of a copy and a walk, on the `server` shape.
 from collections.abc import Callable
 
 from stackreel.sampler.cpython.code import Code
-from stackreel.sampler.cpython.copier import CHUNK, EXC_INFO, TOP, Copy
+from stackreel.sampler.cpython.copier import CHUNK, EXC_INFO, TOP, Copier, Copy
 from stackreel.sampler.cpython.interpreter import Interpreter
 from stackreel.sampler.cpython.walker import Walker
 from stackreel.sampler.linux.memory import pack_ranges
@@ -46,12 +46,13 @@ class Haunts:
         "size", "status_at", "trunk", "trunk_depth", "trunk_length", "vector",
     )  # fmt: skip
 
-    def __init__(self, interpreter: Interpreter, state: int) -> None:
-        self._interpreter, self._state = interpreter, state
+    def __init__(self, copier: Copier) -> None:
+        self._interpreter, self._state = copier.interpreter, copier.state
         self.trunk = b""
         self.trunk_length = self.trunk_depth = 0  # in placed frames, and in visible ones
         self.by_top: dict[int, list[Haunt]] = {}  # of the data stack
-        self.chunk = self.no_generator = 0  # as the thread state has them at each
+        self.chunk = 0  # as the thread state has it at each
+        self.no_generator = copier.no_generator
         self.in_step = False  # the walker's stack begins with the trunk
         self.vector = b""  # what to read: the data stack, then the thread state
         self.status_at = self.size = self.good_through = 0
@@ -76,7 +77,7 @@ class Haunts:
             return
         if sum(map(len, self.by_top.values())) >= _MAX_HAUNTS or status[CHUNK] != self.chunk:
             self._forget()
-        self.chunk, self.no_generator = status[CHUNK], aim.no_generator
+        self.chunk = status[CHUNK]
         haunt = Haunt(self._interpreter, data, walker, self.trunk_length)
         self.by_top.setdefault(status[TOP], []).append(haunt)
         self._codes.update(frame[0].code for frame in placed)

@@ -117,7 +117,7 @@ class Thread:
             self.copier, self.walker = HeapCopier(interpreter, state.address), HeapWalker(interpreter, below)
         else:
             self.copier, self.walker = Copier(interpreter, state.address), Walker(interpreter, below)
-            self.haunts = Haunts(interpreter, state.address)
+            self.haunts = Haunts(self.copier)
         self._abridged = True
         self.serial, self.ident = state.serial, state.ident
 

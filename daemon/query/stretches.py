@@ -147,6 +147,11 @@ class _Line:
     longest: list[tuple[bool, int, int, dict[str, Any]]] = field(default_factory=list)  # a heap
 
 
+def covers(start: int | None, length: int, at: int | None) -> bool:
+    """With a margin, since times are printed, and so typed, to a tenth of a second."""
+    return at is not None and start is not None and -100_000 <= at - start <= length
+
+
 class Longest:
     """Counts any number of reports by their line, and keeps the longest of each line.
 
@@ -164,8 +169,7 @@ class Longest:
         line = self._lines[tuple(found[name] for name in ("service", "function", "file", "line", "cause"))]
         line.count += 1
         line.total += found["length"]
-        # Times are printed, and so typed, to a tenth of a second.
-        asked_for = self._at is not None and -100_000 <= self._at - found["start"] <= found["length"]
+        asked_for = covers(found["start"], found["length"], self._at)
         push = heapq.heappush if len(line.longest) < max(2, self._limit) else heapq.heappushpop
         push(line.longest, (asked_for, found["length"], next(self._order), found))
 

@@ -7,7 +7,7 @@ from stackreel.daemon.query.findings import Finding
 from stackreel.daemon.query.profile import read_rows
 from stackreel.daemon.query.recording import Recording
 from stackreel.daemon.query.selection import SECOND
-from stackreel.daemon.query.stretches import Limit
+from stackreel.daemon.query.stretches import Limit, covers
 from stackreel.sampler.records import Activity
 
 _NOT_OWN = 0.2  # of the weight of a finding without own code
@@ -82,10 +82,7 @@ def _rank(found: list[Finding], at: int | None) -> list[Finding]:
     groups: dict[tuple[Any, ...], Finding] = {}
 
     def leads(finding: Finding) -> bool:
-        """Times are printed, and so typed, to a tenth of a second."""
-        start = finding.start
-        covers = at is not None and start is not None and -SECOND // 10 <= at - start <= finding.length
-        return covers or finding.kind == "deadlock"
+        return covers(finding.start, finding.length, at) or finding.kind == "deadlock"
 
     for finding in sorted(found, key=lambda finding: (not leads(finding), -finding.weight)):
         key = (

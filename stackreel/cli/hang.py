@@ -24,6 +24,7 @@ from stackreel.cli.terminal import (
 from stackreel.daemon.query.selection import SECOND
 
 DEADLOCK_STATUS = 3
+BY_DESIGN = "Outside any known request, so perhaps by design:"
 _NAMES_SHOWN = 8
 
 
@@ -61,7 +62,7 @@ def _render(answer: dict[str, Any]) -> Iterator[str]:
     if unproved:
         yield from ("", UNKNOWN_HOLDERS)
     if routine := answer["stuck"][len(notable) :]:
-        yield from ("", "Outside any known request, so perhaps by design:")
+        yield from ("", BY_DESIGN)
         rows = [
             (duration(each["end"] - each["start"]), f"{_some(each['threads'])}: {_doing(each)}")
             for each in routine

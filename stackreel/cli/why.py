@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from stackreel.cli.hang import BY_DESIGN
 from stackreel.cli.select import Select, query_options, show
 from stackreel.cli.terminal import clock, culprit, duration, wrapped_table
 
@@ -41,7 +42,7 @@ def _render(answer: dict[str, Any], select: Select) -> Iterator[str]:
     ]
     for number, lines in enumerate(wrapped_table(rows, "<><<")):
         if number == len(notable):
-            yield from ("", "Outside any known request, so perhaps by design:")
+            yield from ("", BY_DESIGN)
         yield from lines
     if answer["more"]:
         yield f"and {answer['more']} more; raise --limit to see them"
