@@ -87,6 +87,7 @@ def compare(daemon, ours, plain, program, times, rounds):
         "VizTracer, long": peer(times=3 * times, min_duration=10_000, ignore_c_function=True),
         "long": agent(3 * times, calls="long"),
         "locks": agent(locks=True),
+        "nothing": peer("", 3 * times),  # shows the method's own error
     }
     recorded = {}
     for module in MODULES[program]:
@@ -103,7 +104,7 @@ def compare(daemon, ours, plain, program, times, rounds):
     for _ in range(rounds):
         for name, (worker, run) in cells.items():
             before, seconds, after = worker.run(brief)[0], run(), worker.run(brief)[0]
-            added[name].append(seconds / (min(before, after) / brief) - 1)
+            added[name].append(seconds / ((before + after) / 2 / brief) - 1)
     added = {name: statistics.median(values) for name, values in added.items()}
 
     def row(name, rival, goal, note=""):
@@ -117,7 +118,8 @@ def compare(daemon, ours, plain, program, times, rounds):
     row("long", "VizTracer, long", "at most 0.25")
     for module, (found, theirs) in recorded.items():
         row(module, f"VizTracer, {module}", "at most 0.5", f" ({found:,} calls; VizTracer has {theirs:,})")
-    print_row(program, "locks", f"{added['locks']:+.0%}", "", "", "", "")
+    for name in ("locks", "nothing"):
+        print_row(program, name, f"{added[name]:+.0%}", "", "", "", "")
 
 
 def paired(workers, times, rounds):
@@ -151,9 +153,8 @@ def compare_idle(program, before, after, agent_share):
     dormant, twin = (f"{before[name][0] - 1:+.1%} ± {before[name][1]:.1%}" for name in ("traced", "twin"))
     label = f"dormant (its thread: {agent_share:.4%} of a core)"
     print_row(program, label, dormant, "a second plain process", twin, "", "under 1%")
-    print_row(
-        program, "after a stop", change("traced"), "that process, meanwhile", change("twin"), "", "under 1%"
-    )
+    for name, rival in ("twin", "that process, meanwhile"), ("peers", "the peers' process"):
+        print_row(program, "after a stop", change("traced"), rival, change(name), "", "under 1%")
 
 
 def main():
@@ -185,7 +186,7 @@ def main():
             with_agent = [STACKREEL, "run", "--socket", daemon.socket, "--"]
             prefixes = {"plain": [], "twin": [], "traced": with_agent, "peers": []}
             workers = {name: Worker(targets, peers, program, prefix) for name, prefix in prefixes.items()}
-            ours, theirs = workers["traced"], workers.pop("peers")
+            ours, theirs = workers["traced"], workers["peers"]
             daemon.wait_for(theirs.process.pid)
             each = min(worker.run(10)[0] for worker in workers.values()) / 10
             times, brief = (max(1, round(seconds / each)) for seconds in (arguments.seconds, 0.01))

@@ -58,7 +58,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--versions", nargs="+", default=["3.11", "3.12", "3.13", "3.14", "3.15"])
     parser.add_argument("--shapes", nargs="+", default=["f", "g", "busy"])
-    parser.add_argument("--rounds", type=int, default=8, help="paused and not, in turn, as true shares drift")
+    parser.add_argument(
+        "--rounds", type=int, default=12, help="each with a new process, as true shares differ"
+    )
     parser.add_argument("--seconds", type=int, default=1, help="of each recording")
     options = parser.parse_args()
 
@@ -73,12 +75,13 @@ def main() -> None:
             )
             stacks = {(name, paused): Counter() for name in profilers for paused in (False, True)}
             asked = Counter()
-            with tempfile.TemporaryDirectory() as folder, Targets() as targets:
-                (pid,) = start_shape(targets, Path(folder), shape, version)
-                for name, paused in list(stacks) * options.rounds:
-                    found, count = profilers[name](targets, Path(folder), pid, options.seconds, paused)
-                    stacks[name, paused] += found
-                    asked[name, paused] += count
+            for _ in range(options.rounds):
+                with tempfile.TemporaryDirectory() as folder, Targets() as targets:
+                    (pid,) = start_shape(targets, Path(folder), shape, version)
+                    for name, paused in stacks:
+                        found, count = profilers[name](targets, Path(folder), pid, options.seconds, paused)
+                        stacks[name, paused] += found
+                        asked[name, paused] += count
             for name in profilers:
                 free, paused = stacks[name, False], stacks[name, True]
                 shares, truth = leaf_shares(free), leaf_shares(paused)
