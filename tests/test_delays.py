@@ -180,6 +180,7 @@ def test_short_calls_in_a_row_do_not_pass_for_a_long_one(answer):
     found = answer("slow", [*signs, (1, "main:1 poll:2", ASLEEP), *no_signs, (5, "main:2")])
     assert found["count"] == 0
     assert brief(found["unsure"]) == [(500_000, 510_000, "poll")]
+    assert not found["gevent"]
 
 
 def test_two_samples_do_not_make_a_call_long(tmp_path):

@@ -73,6 +73,7 @@ def test_gevents_hub_is_idle_and_a_greenlet_has_its_own_stack(targets, daemon):
     sees(daemon, target.pid, "MainThread", "idle", "Hub.run")
     tell(target)
     assert len(sees(daemon, target.pid, "MainThread", "python", "job", "spin")["stack"]) == 2
+    assert "Under gevent" in daemon.run("slow", "--pid", target.pid).stdout
 
 
 @needs_root

@@ -18,7 +18,7 @@ from stackreel.daemon.query.exact_slow import ExactSlow
 from stackreel.daemon.query.locks import read_wait_sites
 from stackreel.daemon.query.places import is_own
 from stackreel.daemon.query.recording import Recording
-from stackreel.daemon.query.states import WAITS
+from stackreel.daemon.query.states import WAITS, place_of
 from stackreel.daemon.query.stretches import LONG, Limit, Longest, Stretch, Threshold, hole_before, report
 from stackreel.daemon.query.timeline import Run, read_runs
 from stackreel.daemon.store.chunks import Memo
@@ -159,6 +159,19 @@ class _Finder:
         self.depths: Memo[int, int] = Memo(lambda stack: len(self.stacks.path(stack)))
         self._found = found
 
+    def search(self) -> None:
+        threads: dict[Any, _Calls] = {}
+        for run in read_runs(self.recording, shortest=self.threshold):
+            calls = threads.get(key := run.thread[:2]) or threads.setdefault(key, _Calls(self))
+            if run.state.activity is not Activity.SKIPPED:
+                calls.add(run)
+            if run.final:
+                threads.pop(key).finish()
+
+    def met_gevent(self) -> bool:
+        leaves = {self.stacks.leaf(stack) for stack in self.depths if stack}
+        return any(place_of(frame)[0].startswith("gevent/") for frame in leaves)
+
     def emit(self, calls: list[dict[str, Any]]) -> None:
         for call in calls:
             self._found(call)
@@ -190,17 +203,6 @@ class _Finder:
         return orders >= _BY_CHANCE
 
 
-def find_slow_calls(recording: Recording, threshold: int, found: Callable[[dict[str, Any]], None]) -> None:
-    finder = _Finder(recording, threshold, found)
-    threads: dict[Any, _Calls] = {}
-    for run in read_runs(recording, shortest=threshold):
-        calls = threads.get(key := run.thread[:2]) or threads.setdefault(key, _Calls(finder))
-        if run.state.activity is not Activity.SKIPPED:
-            calls.add(run)
-        if run.final:
-            threads.pop(key).finish()
-
-
 def slow(recording: Recording, threshold: Threshold = LONG, limit: Limit = 20) -> dict[str, Any]:
     """`called` is the function whose call took that long, and `function` the own code where it did."""
     single, unsure = Longest(recording, limit), Longest(recording, limit)
@@ -211,7 +213,7 @@ def slow(recording: Recording, threshold: Threshold = LONG, limit: Limit = 20) -
         (single if call["single"] else unsure).add(call | {"kind": kind, "lock": lock})
 
     exact = ExactSlow(recording, threshold, add)
-    find_slow_calls(recording, threshold, exact.estimate)
-    return (
-        {"threshold": threshold, "sessions": exact.finish()} | single.answer() | {"unsure": unsure.answer()}
-    )
+    finder = _Finder(recording, threshold, exact.estimate)
+    finder.search()
+    about = {"threshold": threshold, "sessions": exact.finish(), "gevent": finder.met_gevent()}
+    return about | single.answer() | {"unsure": unsure.answer()}

@@ -156,6 +156,9 @@ def _slow(answer: Answer, stacks: bool) -> Iterator[str]:
         yield "Samples cannot tell whether each of these was one call or many in a row:"
         yield from _listing(answer["unsure"], stacks, call_of)
         yield "`stackreel trace start --calls long` times each call."
+    if answer["gevent"]:
+        yield ""
+        yield "Under gevent a call is timed only from one switch to the next, so one that waits is missed."
     yield from _resolution(answer, 3)
 
 
