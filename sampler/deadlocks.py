@@ -79,7 +79,7 @@ class Deadlocks:
         runners = yield from self._future_runners(list(proved))
         for count, thread in enumerate(proved, 1):
             try:
-                if edge := self._edge(thread, waits.get(thread), runners):
+                if edge := self._edge(thread, waits, runners):
                     edges[thread] = edge
             except Unreadable:
                 continue
@@ -106,24 +106,40 @@ class Deadlocks:
         runners.pop(0, None)
         return runners
 
-    def _edge(self, thread: Thread, wait: Waiting | None, runners: dict[int, Thread]) -> Edge | None:
+    def _edge(
+        self, thread: Thread, waits: Mapping[Thread, Waiting], runners: dict[int, Thread]
+    ) -> Edge | None:
         scene, objects = self._scene, self._scene.roster.objects
         if not thread.wait or not thread.walker:
             return None
         start = thread, thread.schedstat, tuple(thread.walker.frames)
-        if wait and (lock := wait.lock):
+        if (wait := waits.get(thread)) and (lock := wait.lock):
             holder = lock.holder
             if holder and holder.thread and holder.scene is scene and lock.stands() and not wait.end:
                 return Edge(*start, lock.kind, lock.name, holder.thread, holder.took)
         elif (kind := self.kind_of_wait(thread)) in ("join", "Future"):
             target = locks.wanted(objects, scene.sampled_frames(thread), thread.wait.futex).target
-            other = (
-                runners.get(target)
-                if kind == "Future"
-                else scene.thread_of(locks.owner_of(objects, kind, target))
-            )
+            if kind == "join":
+                other = scene.thread_of(locks.owner_of(objects, kind, target))
+            else:
+                other = runners.get(target) if target else self._one_of_several(thread, waits, runners)
             return Edge(*start, kind, "", other) if other else None
         return None
+
+    def _one_of_several(
+        self, thread: Thread, waits: Mapping[Thread, Waiting], runners: dict[int, Thread]
+    ) -> Thread | None:
+        """A pool's thread without which a wait for several futures cannot end."""
+        futures, any_will_do = locks.futures_awaited(self._scene.live, self._scene.sampled_frames(thread))
+        asleep = sorted((runners[each] for each in futures if each in runners), key=lambda each: each.place)
+        blocked = [
+            each
+            for each in asleep
+            if each in waits and (edge := self._edge(each, waits, {})) and edge.holder is thread
+        ]
+        if any_will_do and len(blocked) < len(futures) > 1:
+            return None
+        return next(iter(blocked + asleep), None)
 
     def _note(self, deadlock: _Deadlock) -> None:
         key = frozenset(edge.waiter.tid for edge in deadlock.cycle)

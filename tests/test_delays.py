@@ -97,6 +97,16 @@ def test_a_loop_that_is_busy_with_short_callbacks_is_not_stalled(answer):
     assert (found["loops"], found["count"]) == (1, 0)
 
 
+def test_two_samples_make_a_stall_only_where_that_is_no_accident(tmp_path):
+    def often(name, *lengths):
+        return [step for ticks in lengths for step in ((ticks, CALLBACK + name, TURNED), WAITING_FOR_WORK)]
+
+    steps = [WAITING_FOR_WORK, *often("brief", 1, 1, 1, 2, 1, 1, 2, 3), *often("long", 2, 1, 2)]
+    found = ask("stalls", Reel().process({"loop": steps}).save(tmp_path), {"threshold": 25_000})
+    assert [each[1:] for each in brief(found)] == [(30_000, "brief"), (20_000, "long"), (20_000, "long")]
+    assert [each[1:] for each in brief(found["unsure"])] == [(20_000, "brief")] * 2
+
+
 def test_skipped_ticks_widen_a_stalls_error(answer):
     steps = [WAITING_FOR_WORK, (4, "", SKIPPED), (10, CALLBACK + "view", TURNED), (3, "", SKIPPED)]
     found = answer("stalls", [*steps, (10, CALLBACK + "view"), WAITING_FOR_WORK])
@@ -172,6 +182,17 @@ def test_slow_reports_the_deepest_own_call_once(answer):
     found = answer("slow", steps)
     assert brief(found, "called", "line", "in_request") == [(220_000, 330_000, "fetch", "fetch", 6, True)]
     assert found["unsure"]["count"] == 0
+
+
+def test_a_brief_wait_that_comes_twice_is_not_one_call(answer):
+    steps = [IDLE, (7, JOB + "query:2", ASLEEP), (3, JOB + "query:2", ASLEEP), IDLE]
+    found = answer("slow", steps)
+    assert (found["count"], brief(found["unsure"])) == (0, [(200_000, 100_000, "query")])
+
+
+def test_a_call_that_is_the_whole_life_of_its_thread(answer):
+    found = answer("slow", [(50, THREAD + "handle:2")], [(300, THREAD + "serve:2")])
+    assert brief(found["unsure"], "at_least") == [(0, 500_000, "handle", True)]
 
 
 def test_short_calls_in_a_row_do_not_pass_for_a_long_one(answer):

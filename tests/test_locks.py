@@ -159,10 +159,11 @@ def test_deadlocks(daemon, targets, python):
         deadlocks = daemon.query("hang", pids=[process.pid])["deadlocks"]
         cycles = {frozenset(each["thread"] for each in deadlock["cycle"]): deadlock for deadlock in deadlocks}
         behind = {each["thread"] for deadlock in deadlocks for each in deadlock["behind"]}
-        return len(deadlocks) >= 5 and behind == {"auditor", "MainThread"} and cycles
+        return len(deadlocks) >= 7 and behind == {"auditor", "MainThread"} and cycles
 
     cycles = wait_until(found, 60)
     expected = ["poster reindexer", "twice", "submitter pool_0", "joiner joined", "forth back"]
+    expected += ["gatherer all_0", "collector each_0"]
     assert cycles.keys() == {frozenset(names.split()) for names in expected}
     deadlock = cycles[frozenset({"poster", "reindexer"})]
     assert began - 1 < deadlock["start"] / 1e6 < time.time()
@@ -179,7 +180,7 @@ def test_deadlocks(daemon, targets, python):
         for line in daemon.log.read_text().splitlines()
         if "eadlock" in line and f" {process.pid}" in line
     ]
-    assert len(logged) == 5
+    assert len(logged) == 7
 
 
 @pytest.mark.parametrize("program", ["gunicorn", "spawn"])

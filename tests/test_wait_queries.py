@@ -119,6 +119,23 @@ def test_why_finds_tasks_that_queued_earlier_in_the_range(tmp_path):
     assert ask("hang", file, at=START + 11 * SECOND)["queued_tasks"] == 8
 
 
+def test_tasks_that_were_made_at_once_do_not_grow(tmp_path):
+    reel = Made().tasks(1, 1, "Semaphore.acquire").tasks(11, 40).tasks(21, 40)
+    file = reel.save(tmp_path)
+    assert ask("tasks", file)["groups"][0]["growth"] == 0
+    assert ask("tasks", file, until=START + 12 * SECOND)["groups"][0]["growth"] == pytest.approx(4)
+
+
+@pytest.mark.parametrize(("sightings", "status"), [([(2, 9)], 0), ([(2, 30)], 3), ([(2, 9), (12, 30)], 3)])
+def test_a_cycle_that_the_process_outlived_is_no_deadlock(tmp_path, sightings, status):
+    reel = Made(THREADS | {"first": [(3000, "pay:9", LOCKED)]})
+    cycle = [(FIRST, reel.stack("pay:9"), "Lock", "SIGNAL", FIRST, 0)]
+    for span in sightings:
+        reel.record(WaitKind.DEADLOCK, reel.key, *(START - OFFSET + at * SECOND for at in span), cycle, [])
+    text = stackreel("hang", "--file", reel.save(tmp_path), status=status).stdout
+    assert ("the process went on" in text, "DEADLOCK" in text) == (not status, bool(status))
+
+
 def test_tasks_at_a_past_moment(tmp_path):
     file = Made().tasks(1, 10).tasks(11, 30).tasks(21, 50).tasks(21, 50).save(tmp_path)
     for selection, count, age in (({}, 50, 20), ({"at": START + 12 * SECOND}, 30, 10)):

@@ -41,9 +41,9 @@ def find_pauses(recording: Recording, threshold: int) -> Iterator[Stretch]:
         another = previous.state.activity is run.state.activity is Activity.GC and run.kept != CONTINUED
         return another or line_of(run.stack) != line_of(previous.stack)
 
-    for pause in find_stretches(read_runs(recording, wanted), belongs, parts, threshold):
+    for pause in find_stretches(read_runs(recording, wanted), belongs, parts):
         pause.weights = {key: time for key, time in pause.weights.items() if key[1].activity is Activity.GC}
-        if pause.weights:
+        if pause.weights and pause.reaches(threshold):
             yield pause
 
 

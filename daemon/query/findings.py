@@ -71,6 +71,10 @@ def find_hangs(recording: Recording) -> Iterator[Finding]:
     for deadlock in answer["deadlocks"]:
         finding = _timed("deadlock", "hang", deadlock, deadlock["cycle"][0])
         finding.weight = float("inf")
+        finding.after = "until the process went on" * deadlock["resolved"]
+        finding.delayed = Counter()
+        for member in deadlock["cycle"] + deadlock["behind"]:
+            finding.delayed[member["function"], member["file"]] += finding.length
         finding.before = " and ".join(member["thread"] for member in deadlock["cycle"][:3]) + " in"
         finding.tids = {member["tid"] for member in deadlock["cycle"] + deadlock["behind"]}
         yield finding
@@ -109,11 +113,15 @@ def find_contention(recording: Recording) -> Iterator[Finding]:
 
 
 def find_stalls(recording: Recording) -> Iterator[Finding]:
-    for stall in stalls.stalls(recording, limit=_LOOKED_AT)["longest"]:
+    answer = stalls.stalls(recording, limit=_LOOKED_AT)
+    for number, stall in enumerate(answer["longest"] + answer["unsure"]["longest"]):
         finding = _timed("stall", "stalls", stall, stall)
         finding.weight *= 2  # everything else on that loop waited too
         starved = {"gil": "waiting for the GIL", "runnable": "waiting for a CPU", "stopped": "stopped"}
         finding.after = starved.get(stall["cause"]) or _doing(stall["cause"], stall["call"])
+        if number >= len(answer["longest"]):
+            finding.weight /= 4
+            finding.after = ", ".join(filter(None, (finding.after, "perhaps far briefer")))
         yield finding
 
 

@@ -21,6 +21,7 @@ from stackreel.sampler.wait_records import HELD_KINDS, Deadlock, Stuck, WaitKind
 
 _WORKING = ON_CPU | {Activity.RUNNABLE, Activity.GIL}
 _MAX_KEPT = 10_000
+_RESTATED_WITHIN = 3 * SECOND // 2
 
 
 def hang(
@@ -41,7 +42,10 @@ def hang(
     groups = _group(recording, [run for run in longest if run.thread.key not in explained])
     listed = tasks(recording, _MAX_KEPT)["groups"] if stuck else []
     return {
-        "deadlocks": [_describe_deadlock(recording, record) for record in deadlocks],
+        "deadlocks": [
+            _describe_deadlock(recording, record) | {"resolved": _resolved(recording, record, deadlocks)}
+            for record in deadlocks
+        ],
         "stuck": groups[:limit],
         "stuck_count": len(groups),
         "queued_tasks": sum(each["count"] for each in listed if each["awaits"] in TURNSTILES),
@@ -69,6 +73,17 @@ def _lasts(recording: Recording, process: Process, end: int) -> bool:
     """Whether something that was last seen at `end` was still so when the selection ends."""
     presence = recording.coverage().processes.get(process)
     return bool(presence and not presence.exited and end >= presence.last - SECOND // 4)
+
+
+def _resolved(recording: Recording, record: Record[Deadlock], others: list[Record[Deadlock]]) -> bool:
+    """Whether the process went on without it. After a restart, another record may carry it on."""
+    presence = recording.coverage().processes.get(record.process)
+    last_seen = max(
+        other.fields.end + other.chunk.offset
+        for other in others
+        if other.process == record.process and other.fields.cycle[0].tid == record.fields.cycle[0].tid
+    )
+    return bool(presence and presence.last - last_seen > _RESTATED_WITHIN)
 
 
 def _describe_deadlock(recording: Recording, record: Record[Deadlock]) -> dict[str, Any]:

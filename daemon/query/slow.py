@@ -115,10 +115,12 @@ class _Calls:
         found = None
         if self.finder.is_long(call) and 2 * ended.explained < call.length:
             runs = list(itertools.islice(reversed(self.history), self.count - ended.number + 1))[::-1]
-            proved = max((run.end - run.start for run in runs if run.state.activity in WAITS), default=0)
-            single = 3 * proved >= 2 * call.length or self.finder.in_order(runs, depth)
+            waits = [run for run in runs if run.state.activity in WAITS]
+            proved = max((run.end - run.start for run in waits), default=0)
+            waited = 3 * proved >= 2 * call.length and not self.finder.may_be_a_loop(waits)
+            single = waited or self.finder.in_order(runs, depth)
             # A call with neither end in sight is a main loop, as far as anyone can tell.
-            has_an_end = call.before is not None or hole is not None
+            has_an_end = call.before is not None or hole is not None or (own and self.last.last_of_thread)
             if has_an_end and frames[depth].name != "<module>" and (single or not ended.held_back):
                 for run in runs:
                     call.add(run)
@@ -186,6 +188,12 @@ class _Finder:
         if name is None:
             name = found["stack"][-1][0] if found["stack"] else found["function"]
         return found | {"called": name, "single": single, "longest_wait": min(proved, call.length)}
+
+    def may_be_a_loop(self, waits: list[Run]) -> bool:
+        """Whether the longest wait was one of several at its stack, and too brief to count alone."""
+        longest = max(waits, key=lambda run: run.end - run.start)
+        repeated = sum(run.stack == longest.stack for run in waits) > 1
+        return repeated and not self.is_long(Stretch(longest, longest, 0))
 
     def in_order(self, runs: list[Run], depth: int) -> bool:
         """Whether the lines of the frame at `depth` only went forward, and that is unlikely by chance."""

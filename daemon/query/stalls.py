@@ -1,9 +1,11 @@
 """The `stalls` query: each time that one callback, or a wait for the GIL or a CPU, blocked an event loop."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from stackreel.daemon.query.batches import Batch
+from stackreel.daemon.query.places import own_frame
 from stackreel.daemon.query.recording import Recording
 from stackreel.daemon.query.series import Mark
 from stackreel.daemon.query.states import place_of
@@ -19,6 +21,7 @@ from stackreel.daemon.query.stretches import (
 )
 from stackreel.daemon.query.timeline import Run, read_runs
 from stackreel.daemon.store.chunks import Chunk, Memo, Process
+from stackreel.daemon.store.stacks import NO_PYTHON
 from stackreel.sampler.records import RUN_FIELDS, Activity, State, ThreadRuns
 
 _RUN_ONCE = ("asyncio/base_events.py", "_run_once")
@@ -90,19 +93,36 @@ class _Loops:
         return self._inside[run.stack] or bool(run.state.task)
 
 
-def _find(recording: Recording, loops: _Loops, threshold: int) -> Iterator[Stretch]:
-    runs = read_runs(recording, loops.wanted, threshold)
-    return find_stretches(runs, loops.is_busy, lambda _, run: run.state.turned, threshold)
+def _find(recording: Recording, loops: _Loops, threshold: int) -> Iterator[tuple[Stretch, bool]]:
+    """Each stall, and whether the samples vouch for it.
+
+    Two ticks in a row can be a moment apart, so a brief callback that runs often has two samples now and
+    then. Two are therefore not enough in a function whose callbacks have mostly had one.
+    """
+    function: Memo[int, object] = Memo(
+        lambda stack: own_frame(recording.stacks.frames(stack) or [NO_PYTHON])[:2]
+    )
+    mostly_brief: Counter[object] = Counter()
+    runs = read_runs(recording, loops.wanted, threshold * 2 // 3)  # keeps single samples where two count
+    for stretch in find_stretches(runs, loops.is_busy, lambda _, run: run.state.turned):
+        last, sure = stretch.last, True
+        if 3 * last.interval >= threshold and last.end - stretch.first.start < 2.5 * last.interval:
+            key = last.thread.process.service, function[last.stack]
+            sure = mostly_brief[key] <= 1
+            mostly_brief[key] += -1 if stretch.reaches(threshold) else 1
+        if stretch.reaches(threshold):
+            yield stretch, sure
 
 
 def stalls(recording: Recording, threshold: Threshold = LONG, limit: Limit = 20) -> dict[str, Any]:
-    loops, longest = _Loops(recording), Longest(recording, limit)
-    for stretch in _find(recording, loops, threshold):
-        longest.add(report(recording, stretch))
-    return {"threshold": threshold, "loops": len(loops.threads)} | longest.answer()
+    loops, longest, unsure = _Loops(recording), Longest(recording, limit), Longest(recording, limit)
+    for stretch, sure in _find(recording, loops, threshold):
+        (longest if sure else unsure).add(report(recording, stretch))
+    return {"threshold": threshold, "loops": len(loops.threads), "unsure": unsure.answer()} | longest.answer()
 
 
 def marks(recording: Recording) -> Iterator[Mark]:
-    for stall in _find(recording, _Loops(recording), LONG):
-        text = blame(recording, stall.weights)["function"]
-        yield Mark(stall.first.thread.process, "stall", stall.start, stall.start + stall.length, text)
+    for stall, sure in _find(recording, _Loops(recording), LONG):
+        if sure:
+            text = blame(recording, stall.weights)["function"]
+            yield Mark(stall.first.thread.process, "stall", stall.start, stall.start + stall.length, text)

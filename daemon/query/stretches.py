@@ -61,7 +61,7 @@ def hole_before(run: Run, previous_end: int | None) -> int | None:
 
 
 def find_stretches(
-    runs: Iterable[Run], belongs: Callable[[Run], bool], parts: Callable[[Run, Run], bool], threshold: int
+    runs: Iterable[Run], belongs: Callable[[Run], bool], parts: Callable[[Run, Run], bool]
 ) -> Iterator[Stretch]:
     """Runs in a row that belong, up to one that `parts` from the run before it."""
     threads: dict[tuple[Process, int], tuple[int | None, Stretch | None]] = {}
@@ -71,8 +71,7 @@ def find_stretches(
             member = belongs(run)
             if stretch and (not member or parts(stretch.last, run)):
                 stretch.after = hole_before(run, end)
-                if stretch.reaches(threshold):
-                    yield stretch
+                yield stretch
                 stretch = None
             if member:
                 stretch = stretch or Stretch(run, run, hole_before(run, end))
@@ -82,7 +81,7 @@ def find_stretches(
             end = run.start
         if not run.final:
             threads[key] = end, stretch
-        elif stretch and stretch.reaches(threshold):
+        elif stretch:
             yield stretch
 
 

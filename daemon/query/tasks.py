@@ -1,5 +1,6 @@
 """The `tasks` query: each process's last listing of asyncio tasks, with growth from the earlier ones."""
 
+import operator
 from collections import Counter
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -30,24 +31,33 @@ class _History:
         self._listings = self._times = self._squares = 0
         self._counts: Counter[Key] = Counter()
         self._products: Counter[Key] = Counter()
+        self._before: dict[
+            Key, tuple[int, int, int, int]
+        ] = {}  # when a group first came, and the sums by then
 
     def add(self, record: Record[Tasks]) -> None:
         self.shown = record
         time = _time_of(record) - self.first
+        before = time, self._listings, self._times, self._squares
         self._listings += 1
         self._times += time
         self._squares += time * time
         for group in record.fields.groups:
             key = record.chunk.stack[group.stack], group.awaits
+            self._before.setdefault(key, before)
             self._counts[key] += group.tasks
             self._products[key] += group.tasks * time
 
     def growth(self, key: Key) -> float | None:
-        """Tasks a second."""
-        if _time_of(self.shown) - self.first < _MIN_GROWTH_SPAN:
+        """Tasks a second since the group came, so that one that was made at once and stays does not grow."""
+        if (span := _time_of(self.shown) - self.first) < _MIN_GROWTH_SPAN:
             return None
-        spread = self._listings * self._squares - self._times**2
-        return SECOND * (self._listings * self._products[key] - self._times * self._counts[key]) / spread
+        came, *before = self._before[key]
+        if span - came < _MIN_GROWTH_SPAN:  # its coming is all that is known
+            before = [0, 0, 0]
+        count, times, squares = map(operator.sub, (self._listings, self._times, self._squares), before)
+        spread: int = count * squares - times**2
+        return float(SECOND * (count * self._products[key] - times * self._counts[key]) / spread)
 
 
 def _time_of(record: Record[Tasks]) -> int:

@@ -28,6 +28,7 @@ class Run(NamedTuple):
     interval: int
     follows: bool  # the thread's previous run ends where this one starts, but for missed ticks
     final: bool = False  # no run follows it: the thread ended, or the selection did, or there is a gap
+    last_of_thread: bool = False  # the process was seen to go on without the thread
 
 
 def read_runs(
@@ -65,7 +66,7 @@ def read_runs(
                 after[thread.tid] = runs.pop()
                 yield from runs
             if batch.samples.ticks or not adjoins:
-                yield from _final(before)
+                yield from _final(before, ended=adjoins)
                 before = after
             unfinished[batch.process] = batch.end, before
         for process in absent:
@@ -74,8 +75,8 @@ def read_runs(
         yield from _final(left)
 
 
-def _final(runs: dict[int, Run | None]) -> list[Run]:
-    return [run._replace(final=True) for run in runs.values() if run]
+def _final(runs: dict[int, Run | None], ended: bool = False) -> list[Run]:
+    return [run._replace(final=True, last_of_thread=ended) for run in runs.values() if run]
 
 
 def _resolve(recording: Recording, chunk: Chunk, numbers: tuple[int, int]) -> tuple[int, State]:
@@ -105,7 +106,9 @@ def _make_runs(
         end = start + interval if ticks == 1 else slot_start(starts[index + 1] - 1) + interval
         weight = 0 if state.activity is skipped else ticks * interval + boosts.get(index, 0)
         runs.append(
-            make(Run, (thread, start, end, stack, state, kept, ticks, weight, interval, follows, False))
+            make(
+                Run, (thread, start, end, stack, state, kept, ticks, weight, interval, follows, False, False)
+            )
         )
         follows = True
     return runs

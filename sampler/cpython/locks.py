@@ -149,6 +149,18 @@ def future_run(objects: Objects, frames: Sequence[LiveFrame]) -> int:
     return 0
 
 
+def futures_awaited(live: LiveFrames, frames: Sequence[LiveFrame]) -> tuple[list[int], bool]:
+    """Those that a thread in `wait` or `as_completed` has yet to get, and whether any one would wake it."""
+    objects = live.objects
+    for frame in frames:
+        if (code := frame.site.code).file.endswith("/concurrent/futures/_base.py"):
+            named = dict(zip(live.local_names(code), frame.locals, strict=False))
+            if pending := named.get("pending") or named.get("not_done"):
+                until = named.get("return_when")
+                return objects.members(pending), not until or objects.text(until) != "ALL_COMPLETED"
+    return [], True
+
+
 def semaphore_of(objects: Objects, lock: int) -> int:
     """Where the process has mapped the semaphore of a multiprocessing lock; 0 for other locks."""
     shared = kind_of(objects, lock) == SHARED_LOCK

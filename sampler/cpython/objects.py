@@ -17,6 +17,7 @@ _PAGE = 4096
 _SHORT_TEXT = 64
 _HEAP_TYPE, _STR_SUBCLASS, _DICT_SUBCLASS = 1 << 9, 1 << 28, 1 << 29
 _MEMBER = struct.Struct("Qi4xq16x")  # PyMemberDef: name, type, offset
+_REMOVED = (1 << 64) - 1  # the hash that marks a set's slot as vacated
 _OBJECT_MEMBERS = (6, 16)  # T_OBJECT, T_OBJECT_EX
 
 _word = struct.Struct("Q").unpack_from
@@ -148,6 +149,16 @@ class Objects:
         if size <= MAX_ITEMS and kind == self.symbols["PyList_Type"]:
             return self.words(self.memory.word(address + layout.list_items), size)
         raise Unreadable(f"no tuple or list at {address:#x}")
+
+    def members(self, address: int) -> list[int]:
+        """Those of a set."""
+        head = self._head(address, "PySet_Type", self.layout.set_table + 8)
+        if (size := word_at(head, self.layout.set_mask) + 1) > MAX_ITEMS:
+            raise Unreadable(f"the set at {address:#x} is too large")
+        slots = self.words(word_at(head, self.layout.set_table), 2 * size)
+        return [
+            key for key, hashed in zip(slots[::2], slots[1::2], strict=True) if key and hashed != _REMOVED
+        ]
 
     def _head(self, address: int, symbol: str, size: int) -> builtins.bytes:
         head = self.memory.read(address, size)

@@ -124,11 +124,17 @@ def _stalls(answer: Answer, stacks: bool) -> Iterator[str]:
     if not answer["loops"]:
         yield "No asyncio or uvloop event loop was running."
     elif not answer["count"]:
-        yield f"No stall {over} in {count(answer['loops'], 'event loop')}."
+        certain = "certain " * bool(answer["unsure"]["count"])
+        yield f"No {certain}stall {over} in {count(answer['loops'], 'event loop')}."
     else:
         yield f"{count(answer['count'], 'stall')} {over}, {duration(answer['total'])} in all"
         yield ""
         yield from _listing(answer, stacks)
+    if answer["unsure"]["count"]:
+        yield ""
+        yield "Samples cannot tell whether these were far briefer, as most in their functions were:"
+        yield from _listing(answer["unsure"], stacks)
+        yield "`stackreel trace start` samples more often."
     yield from _resolution(answer, 2)
 
 

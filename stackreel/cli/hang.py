@@ -40,7 +40,7 @@ def hang(select: Select, threshold: float, limit: int, as_json: bool) -> None:
     """Find deadlocks and stuck threads; exit status 3 on a deadlock."""
     answer = select.ask("hang", threshold=max(1, round(threshold * SECOND)), limit=limit)
     show(answer, as_json, _render)
-    if answer["deadlocks"]:
+    if not all(each["resolved"] for each in answer["deadlocks"]):
         sys.exit(DEADLOCK_STATUS)
 
 
@@ -79,8 +79,12 @@ def _render(answer: dict[str, Any]) -> Iterator[str]:
 
 
 def _deadlock(deadlock: dict[str, Any]) -> Iterator[str]:
-    until = "" if deadlock["ongoing"] else f", last seen at {clock(deadlock['end'])}"
-    yield f"DEADLOCK in pid {deadlock['pid']} ({deadlock['service']}) since {clock(deadlock['start'])}{until}"
+    where = f"in pid {deadlock['pid']} ({deadlock['service']})"
+    start, end = clock(deadlock["start"]), clock(deadlock["end"])
+    if deadlock["resolved"]:
+        yield f"A cycle of waits {where} from {start} to about {end}, after which the process went on"
+    else:
+        yield f"DEADLOCK {where} since {start}" + f", last seen at {end}" * (not deadlock["ongoing"])
     rows = [
         (
             each["thread"],

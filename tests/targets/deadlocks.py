@@ -1,4 +1,4 @@
-"""Five deadlocks with threads stuck behind them, beside waits that only look like one."""
+"""Seven deadlocks with threads stuck behind them, beside waits that only look like one."""
 
 import concurrent.futures
 import sys
@@ -40,6 +40,12 @@ def submit():
         concurrent.futures.ThreadPoolExecutor(1, "pool").submit(take, POOL_LOCK).result()
 
 
+def wait_for_jobs(name, how, *other_jobs):
+    lock, pool = threading.Lock(), concurrent.futures.ThreadPoolExecutor(2, name)
+    with lock:
+        list(how([pool.submit(*job) for job in ((take, lock), *other_jobs)]))
+
+
 def join_under_lock():
     with JOIN_LOCK:
         start("joined", take, JOIN_LOCK).join()
@@ -72,6 +78,7 @@ both = threading.Barrier(2)
 start("timed", with_timeout, LEFT, RIGHT, both, 3600)
 start("untimed", with_timeout, RIGHT, LEFT, both, -1)
 start("slow", slow)
+start("hopeful", wait_for_jobs, "either", concurrent.futures.as_completed, (time.sleep, 3600))
 print("ready", flush=True)
 sys.stdin.readline()
 
@@ -82,6 +89,8 @@ both.wait()
 start("auditor", take, INDEX_LOCK)
 start("twice", twice)
 start("submitter", submit)
+start("gatherer", wait_for_jobs, "all", concurrent.futures.wait, (time.sleep, 3600))
+start("collector", wait_for_jobs, "each", concurrent.futures.as_completed, (int,))
 start("joiner", join_under_lock)
 start("forth", join_back)
 poster.join()
