@@ -11,6 +11,7 @@ from stackreel.sampler.holders import Scene
 from stackreel.sampler.linux.memory import Unreadable
 from stackreel.sampler.records import Activity, Frame
 from stackreel.sampler.slices import Record
+from stackreel.sampler.states import STOPPED
 from stackreel.sampler.tables import Tables
 from stackreel.sampler.thread import Thread
 from stackreel.sampler.wait_records import SITE_DEPTH, WaitKind
@@ -34,7 +35,8 @@ class Edge(NamedTuple):
         thread = self.waiter
         if thread.schedstat == self.schedstat:
             return True
-        return bool(waits_for_good(thread) and thread.walker and tuple(thread.walker.frames) == self.frames)
+        still = waits_for_good(thread) or thread.wait is STOPPED
+        return bool(still and thread.walker and tuple(thread.walker.frames) == self.frames)
 
     def encode(self, tables: Tables) -> Record:
         stack, took = tables.stack(self.frames), tables.stack(self.took)

@@ -1,3 +1,4 @@
+import signal
 import sys
 import time
 
@@ -181,6 +182,18 @@ def test_deadlocks(daemon, targets, python):
         if "eadlock" in line and f" {process.pid}" in line
     ]
     assert len(logged) == 7
+
+
+def test_a_deadlock_stands_while_its_process_is_stopped(daemon, targets):
+    process = targets.spawn(
+        sys.executable, "-c", "import threading\nwith (lock := threading.Lock()), lock: pass"
+    )
+    daemon.wait_for(process.pid)
+    wait_until(lambda: daemon.query("hang", pids=[process.pid])["deadlocks"])
+    process.send_signal(signal.SIGSTOP)
+    until = (time.time() + 2.5) * 1e6
+    wait_until(lambda: daemon.query("top", pids=[process.pid])["coverage"]["last"] > until)
+    daemon.run("hang", "--pid", process.pid, status=3)
 
 
 @pytest.mark.parametrize("program", ["gunicorn", "spawn"])

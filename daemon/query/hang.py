@@ -76,14 +76,17 @@ def _lasts(recording: Recording, process: Process, end: int) -> bool:
 
 
 def _resolved(recording: Recording, record: Record[Deadlock], others: list[Record[Deadlock]]) -> bool:
-    """Whether the process went on without it. After a restart, another record may carry it on."""
+    """Whether the process went on without it. After a long signal handler, it is found anew."""
     presence = recording.coverage().processes.get(record.process)
     last_seen = max(
         other.fields.end + other.chunk.offset
         for other in others
         if other.process == record.process and other.fields.cycle[0].tid == record.fields.cycle[0].tid
     )
-    return bool(presence and presence.last - last_seen > _RESTATED_WITHIN)
+    if not (presence and presence.ticks):
+        return False
+    # The last slot can reach past the last drain, and at a low rate by seconds.
+    return presence.last - last_seen > _RESTATED_WITHIN + 2 * presence.sampled // presence.ticks
 
 
 def _describe_deadlock(recording: Recording, record: Record[Deadlock]) -> dict[str, Any]:
