@@ -131,7 +131,7 @@ def test_a_cycle_that_the_process_outlived_is_no_deadlock(tmp_path, sightings, s
     reel = Made(THREADS | {"first": [(3000, "pay:9", LOCKED)]})
     cycle = [(FIRST, reel.stack("pay:9"), "Lock", "SIGNAL", FIRST, 0)]
     for span in sightings:
-        reel.record(WaitKind.DEADLOCK, reel.key, *(START - OFFSET + at * SECOND for at in span), cycle, [])
+        reel.record(WaitKind.DEADLOCK, reel.key, *map(at, span), cycle, [])
     text = stackreel("hang", "--file", reel.save(tmp_path), status=status).stdout
     assert ("the process went on" in text, "DEADLOCK" in text) == (not status, bool(status))
 

@@ -174,6 +174,8 @@ def test_on_a_short_budget_waits_are_sampled_less_often_and_keep_their_shares(ta
             wait_until(lambda settled=settled: skips_waits(daemon, pid) or now() > settled)
             if skips_waits(daemon, pid):
                 break
+        else:
+            pytest.fail("waits were sampled at the full rate on every budget")
         since = now()
         wait_until(lambda: now() > since + 6_000_000)
         daemon.query("dump", pids=[pid])

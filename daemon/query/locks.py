@@ -10,12 +10,13 @@ import msgspec
 from stackreel.daemon.query.batches import Batch
 from stackreel.daemon.query.contention import Episode, Wait, describe_hold, describe_thread, read_episodes
 from stackreel.daemon.query.exact_locks import add_exact_locks
-from stackreel.daemon.query.places import describe, own_frame
+from stackreel.daemon.query.places import describe
 from stackreel.daemon.query.recording import Recording
 from stackreel.daemon.query.series import Mark
+from stackreel.daemon.query.stretches import own_frames
 from stackreel.daemon.query.timeline import Run, read_runs
 from stackreel.daemon.store.chunks import Chunk, Memo
-from stackreel.sampler.records import CUT, RUN_FIELDS, Activity, Frame, ThreadRuns
+from stackreel.sampler.records import RUN_FIELDS, Activity, Frame, ThreadRuns
 from stackreel.sampler.wait_records import HELD_KINDS, SITE_DEPTH, WaitKind, WaitSites
 
 _MARKED_FROM = 100_000
@@ -98,7 +99,7 @@ def _describe_episode(recording: Recording, episode: Episode, limit: int) -> dic
 
 
 def _waiters_by_line(recording: Recording, episode: Episode) -> list[dict[str, Any]]:
-    callers = _callers(recording)
+    callers = own_frames(recording)
     lines: defaultdict[Frame, list[Wait]] = defaultdict(list)
     for wait in sorted(episode.waits, key=lambda wait: wait.start - wait.end):
         lines[callers[wait.stack]].append(wait)
@@ -108,10 +109,6 @@ def _waiters_by_line(recording: Recording, episode: Episode) -> list[dict[str, A
         | {"threads": len({wait.thread.tid for wait in waits}), "waits": len(waits)}
         for waits in lines.values()
     ]
-
-
-def _callers(recording: Recording) -> Memo[int, Frame]:
-    return Memo(lambda stack: own_frame(recording.stacks.frames(stack) or [CUT]))
 
 
 def too_old(recording: Recording) -> list[int]:
@@ -169,7 +166,7 @@ def _waits_by_line(recording: Recording, threshold: int) -> list[dict[str, Any]]
     sites = Memo[tuple[str, int], tuple[str, str]](
         lambda key: waited_for(key[0], recording.stacks.frames(key[1]))
     )
-    callers = _callers(recording)
+    callers = own_frames(recording)
     lines: dict[tuple[str, Frame, str, str], _Line] = {}
     for run in _lock_runs(recording):
         if run.end - run.start >= threshold:

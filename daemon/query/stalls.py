@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from stackreel.daemon.query.batches import Batch
-from stackreel.daemon.query.places import own_frame
 from stackreel.daemon.query.recording import Recording
 from stackreel.daemon.query.series import Mark
 from stackreel.daemon.query.states import place_of
@@ -17,11 +16,11 @@ from stackreel.daemon.query.stretches import (
     Threshold,
     blame,
     find_stretches,
+    own_frames,
     report,
 )
 from stackreel.daemon.query.timeline import Run, read_runs
 from stackreel.daemon.store.chunks import Chunk, Memo, Process
-from stackreel.daemon.store.stacks import NO_PYTHON
 from stackreel.sampler.records import RUN_FIELDS, Activity, State, ThreadRuns
 
 _RUN_ONCE = ("asyncio/base_events.py", "_run_once")
@@ -99,15 +98,13 @@ def _find(recording: Recording, loops: _Loops, threshold: int) -> Iterator[tuple
     Two ticks in a row can be a moment apart, so a brief callback that runs often has two samples now and
     then. Two are therefore not enough in a function whose callbacks have mostly had one.
     """
-    function: Memo[int, object] = Memo(
-        lambda stack: own_frame(recording.stacks.frames(stack) or [NO_PYTHON])[:2]
-    )
+    places = own_frames(recording)
     mostly_brief: Counter[object] = Counter()
     runs = read_runs(recording, loops.wanted, threshold * 2 // 3)  # keeps single samples where two count
     for stretch in find_stretches(runs, loops.is_busy, lambda _, run: run.state.turned):
         last, sure = stretch.last, True
         if 3 * last.interval >= threshold and last.end - stretch.first.start < 2.5 * last.interval:
-            key = last.thread.process.service, function[last.stack]
+            key = last.thread.process.service, places[last.stack][:2]
             sure = mostly_brief[key] <= 1
             mostly_brief[key] += -1 if stretch.reaches(threshold) else 1
         if stretch.reaches(threshold):

@@ -13,9 +13,9 @@ from stackreel.daemon.query.places import describe, own_frame
 from stackreel.daemon.query.recording import Recording
 from stackreel.daemon.query.states import ON_CPU, is_at_work
 from stackreel.daemon.query.timeline import Run
-from stackreel.daemon.store.chunks import Process
+from stackreel.daemon.store.chunks import Memo, Process
 from stackreel.daemon.store.stacks import NO_PYTHON
-from stackreel.sampler.records import CONTINUED, Activity, State
+from stackreel.sampler.records import CONTINUED, CUT, Activity, Frame, State
 
 Threshold = Annotated[int, msgspec.Meta(ge=1)]  # microseconds
 Limit = Annotated[int, msgspec.Meta(ge=1)]
@@ -92,6 +92,11 @@ def cause_of(activity: Activity) -> str:
 def _broad_cause(state: State) -> str:
     """On a busy host, work is often seen waiting for a CPU. That is the cause only if it is all there is."""
     return "cpu" if state.gil and state.activity is Activity.RUNNABLE else cause_of(state.activity)
+
+
+def own_frames(recording: Recording) -> Memo[int, Frame]:
+    """By the number of a stack."""
+    return Memo(lambda stack: own_frame(recording.stacks.frames(stack) or [CUT]))
 
 
 def blame(recording: Recording, weights: dict[tuple[int, State], int]) -> dict[str, Any]:

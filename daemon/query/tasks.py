@@ -31,9 +31,8 @@ class _History:
         self._listings = self._times = self._squares = 0
         self._counts: Counter[Key] = Counter()
         self._products: Counter[Key] = Counter()
-        self._before: dict[
-            Key, tuple[int, int, int, int]
-        ] = {}  # when a group first came, and the sums by then
+        # When a group first came, and the sums by then.
+        self._before: dict[Key, tuple[int, int, int, int]] = {}
 
     def add(self, record: Record[Tasks]) -> None:
         self.shown = record

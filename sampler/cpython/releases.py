@@ -43,14 +43,13 @@ def released_in(
     variables = zip(live.local_names(code), frame.locals, strict=False)
     known = [_Reached(name, unwrap_cell(live.objects, value)) for name, value in variables if value]
     case = (frame.site, *_kinds(live.objects, known)) if by_helpers else None
-    if case in live.harmless:
-        if not names:
-            return set()
-        case = None
+    by_helpers = by_helpers and case not in live.harmless
+    if not (names or by_helpers):
+        return set()
     reached = _reach(live, code, frame.globals, known)
     named = {each.value for each in reached if each.name in names and each[:2] not in guarded}
     released = {ANYTHING} if "" in names else named
-    if case:
+    if case and by_helpers:
         indirect = {*_released_by_helpers(live, code, reached)}
         if not indirect:
             live.harmless.add(case)

@@ -10,6 +10,7 @@ from stackreel.cli.locks import UNKNOWN_HOLDERS, holder_lines, lock_label, too_o
 from stackreel.cli.quantities import DURATION
 from stackreel.cli.select import Select, query_options, show
 from stackreel.cli.terminal import (
+    BY_DESIGN,
     clock,
     count,
     culprit,
@@ -24,7 +25,6 @@ from stackreel.cli.terminal import (
 from stackreel.daemon.query.selection import SECOND
 
 DEADLOCK_STATUS = 3
-BY_DESIGN = "Outside any known request, so perhaps by design:"
 _NAMES_SHOWN = 8
 
 

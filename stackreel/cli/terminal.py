@@ -16,6 +16,7 @@ from stackreel.daemon.query.selection import SECOND
 
 clean = printable
 
+BY_DESIGN = "Outside any known request, so perhaps by design:"
 _GAPS_SHOWN = 3
 _DOING = {
     "python": "running",

@@ -6,9 +6,8 @@ from typing import Any
 
 import click
 
-from stackreel.cli.hang import BY_DESIGN
 from stackreel.cli.select import Select, query_options, show
-from stackreel.cli.terminal import clock, culprit, duration, wrapped_table
+from stackreel.cli.terminal import BY_DESIGN, clock, culprit, duration, wrapped_table
 
 
 @click.command()
